@@ -1,0 +1,38 @@
+"""Teach a Unitree G1 to walk by watching its step.
+
+The names below load on first use, so importing the package is instant.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Config": "watchstep.config",
+    "FootholdData": "watchstep.perception.dataset",
+    "FootholdModel": "watchstep.perception.model",
+    "InputError": "watchstep.errors",
+    "PatchSampler": "watchstep.perception.sampler",
+    "collect_footholds": "watchstep.evaluation.footholds",
+    "evaluate": "watchstep.evaluation.suites",
+    "export": "watchstep.exporting",
+    "fit_fpm": "watchstep.perception.fit",
+    "load": "watchstep.learning.runs",
+    "make_tile": "watchstep.terrain.catalog",
+    "sweep": "watchstep.sweeps",
+    "train": "watchstep.training",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'watchstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

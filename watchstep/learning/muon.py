@@ -1,0 +1,48 @@
+"""Muon on the hidden matrices and Adam on the rest, as the one optimiser that rsl-rl expects.
+
+`torch.optim.Muon` takes matrices only, and always works in bfloat16, which is many times slower than float32
+on a processor without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push every singular value close to one, by five Newton-Schulz steps."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = ((matrix.T if tall else matrix) / (matrix.norm() + 1e-7)).to(dtype)
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
+
+
+class MuonAdam(torch.optim.Adam):
+    """Muon's steps are scaled to the size of Adam's, so that one rate serves both."""
+
+    def __init__(self, matrices: Iterable[Tensor], others: Iterable[Tensor], lr: float, dtype: torch.dtype) -> None:
+        super().__init__([{"params": list(matrices)}, {"params": list(others)}], lr=lr, fused=True)
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        group = self.param_groups[0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+            direction = orthogonalise(weight.grad.lerp(state["momentum"], MOMENTUM), self.dtype)
+            weight.add_(direction, alpha=-group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+            weight.grad = None  # so that Adam passes over it
+        return super().step()

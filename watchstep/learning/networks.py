@@ -1,0 +1,80 @@
+"""The actor and the critic as rsl-rl models, and the finished policy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from rsl_rl.models import MLPModel
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from watchstep.config import Config
+from watchstep.frames import gravity_direction
+from watchstep.learning.encoders import ENCODERS
+from watchstep.perception.observer import Observer
+from watchstep.perception.proprioception import Readings
+
+
+def has_bfloat16(device: str) -> bool:
+    """Whether `device` multiplies bfloat16 in hardware, about four times as fast as float32."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+class Network(MLPModel):
+    """An MLP on one observation group, behind an optional encoder. Its last layer is always float32."""
+
+    def __init__(self, group: str, inputs: int, outputs: int, config: Config, encoder: Any = None, **more: Any) -> None:
+        example = TensorDict({group: torch.zeros(1, encoder.size if encoder else inputs)}, batch_size=[1])
+        super().__init__(example, {group: [group]}, group, outputs, config.ppo.hidden, config.ppo.activation, **more)
+        self.group, self.encoder, self.bfloat16 = group, encoder or nn.Identity(), False
+
+    def mean(self, observation: Tensor) -> Tensor:
+        *hidden, last = self.mlp
+        with torch.autocast(observation.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
+            values = self.encoder(observation)
+            for layer in hidden:
+                values = layer(values)
+        return last(values.float())
+
+    def forward(self, obs: TensorDict, masks: Any = None, hidden_state: Any = None, stochastic_output: bool = False) -> Tensor:
+        mean = self.mean(obs[self.group])
+        if self.distribution is None or not stochastic_output:
+            return mean
+        self.distribution.update(mean)
+        return mean if torch.is_grad_enabled() else self.distribution.sample()  # PPO's update discards the sample
+
+    def hidden_matrices(self) -> list[Tensor]:
+        return [layer.weight for layer in list(self.mlp)[:-1] if isinstance(layer, nn.Linear)]
+
+
+class Policy(nn.Module):
+    """Everything between the robot's readings and its joint targets. `forward` is the graph that is exported."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.observer = Observer(config)
+        noise = {"class_name": "GaussianDistribution", "init_std": config.ppo.initial_std, "std_type": "log"}
+        encoder, actions = ENCODERS[self.observer.view.encoder](self.observer), self.observer.proprioception.actions
+        self.actor = Network("policy", self.observer.size, actions, config, encoder, distribution_cfg=noise)
+        last = list(self.actor.mlp)[-1]
+        with torch.no_grad():  # start at the default pose
+            last.weight.mul_(0.1)
+            last.bias.zero_()
+        self.state_size = 1 + actions  # the clock, then the last action
+
+    def forward(
+        self, base_lin_vel: Tensor, base_ang_vel: Tensor, base_quat: Tensor, command: Tensor, joint_pos: Tensor,
+        joint_vel: Tensor, heights: Tensor, state: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        """Return joint targets [N, 29], footholds [N, K, 2] and the next state. See docs/formats.md."""
+        body, tick = self.observer.proprioception, state[:, 0]
+        gravity = nn.functional.normalize(torch.stack(gravity_direction(base_quat), dim=1), dim=1)
+        readings = Readings(base_lin_vel, base_ang_vel, gravity, command, joint_pos, joint_vel)
+        seen = self.observer(readings, heights, tick, state[:, 1:])
+        action = self.actor.mean(seen.actor)
+        action = body.unmirror(torch.where(action.isfinite(), action, 0.0), tick)
+        next_state = torch.cat([body.advance(tick, command)[:, None], action], dim=1)
+        return body.joint_targets(action), self.observer.true_footholds(seen.footholds, tick), next_state

@@ -1,0 +1,123 @@
+"""Run folders: `config.yaml`, `model_<iteration>.pt` checkpoints, `metrics.csv` and TensorBoard events."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from watchstep.config import Config
+from watchstep.errors import InputError, check_format
+from watchstep.files import write_atomically
+from watchstep.learning.networks import Policy
+from watchstep.perception.model import FootholdModel
+
+FORMAT_VERSION = 1
+PRETRAINED = Path(__file__).parents[1] / "pretrained"
+KEEP_CHECKPOINTS = 3
+POLICY_KEYS = ("format_version", "config", "iteration", "env_steps", "actor_state_dict", "fpm_state_dict")
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The folder's checkpoints, oldest first."""
+    found = [path for path in folder.glob("model_*.pt") if re.fullmatch(r"model_\d+", path.stem)]
+    return sorted(found, key=lambda path: int(path.stem.removeprefix("model_")))
+
+
+def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
+    """Write a checkpoint and, only once it is safe on disk, drop all but the newest few."""
+    buffer = io.BytesIO()
+    torch.save(content | {"format_version": FORMAT_VERSION}, buffer)
+    write_atomically(folder / f"model_{content['iteration']}.pt", buffer.getbuffer())
+    for old in checkpoints(folder)[:-KEEP_CHECKPOINTS]:
+        old.unlink()
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read tensors and plain values. Nothing in the file is run."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds objects other than tensors, which could run code. It was not loaded.") from None
+    except (zipfile.BadZipFile, RuntimeError, EOFError):
+        raise InputError(f"{path} is truncated, damaged or not a checkpoint.") from None
+    check_format(path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
+    if not isinstance(content.get("config"), dict):
+        raise InputError(f"{path} is damaged: it holds no settings.")
+    return content
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained policy with its settings. `load` makes one."""
+
+    folder: Path
+    config: Config
+    policy: Policy
+    iteration: int
+    env_steps: int
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r}: {self.config.perception}, seed {self.config.seed}, {self.env_steps:,} steps)"
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def fpm(self) -> FootholdModel:
+        """The co-trained foothold model."""
+        if self.policy.observer.view.fpm is None:
+            raise InputError(f"The method {self.config.perception!r} has no foothold model.")
+        return self.policy.observer.view.fpm
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """`metrics.csv`, up to this checkpoint."""
+        return read_metrics(self.folder, self.iteration)
+
+    def publish(self, folder: str | Path) -> Path:
+        """Write a small copy that loads, evaluates and exports like the run, but cannot be resumed."""
+        folder = Path(folder)
+        if checkpoints(folder):
+            raise InputError(f"{folder} already holds a run. Choose another folder.")
+        content = read_checkpoint(self.folder / f"model_{self.iteration}.pt")
+        write_atomically(folder / "config.yaml", self.config.to_yaml().encode())
+        write_atomically(folder / "metrics.csv", self.metrics.to_csv(index=False, float_format="%.4g").encode())
+        save_checkpoint(folder, {key: content[key] for key in POLICY_KEYS if key in content})
+        return folder
+
+
+def read_metrics(folder: Path, iterations: int | None = None) -> pd.DataFrame:
+    return pd.read_csv(folder / "metrics.csv", nrows=iterations, encoding="utf-8")
+
+
+def load(run: str | Path | Run = "pretrained") -> Run:
+    """Open a run folder's newest checkpoint, one checkpoint file, or the `pretrained` run in the package."""
+    if isinstance(run, Run):
+        return run
+    path = PRETRAINED if run == "pretrained" else Path(run).expanduser()
+    found = [path] if path.is_file() else checkpoints(path)
+    if not found:
+        raise InputError(f"There is no run at {run}. Give a folder made by `watchstep train`, or the word pretrained.")
+    content = read_checkpoint(found[-1])
+    config = Config().override(content["config"])
+    with torch.random.fork_rng(devices=[]):
+        policy = Policy(config)
+    try:
+        policy.actor.load_state_dict(content["actor_state_dict"])
+        if policy.observer.view.fpm is not None:
+            policy.observer.view.fpm.load_state_dict(content["fpm_state_dict"])
+        return Run(found[-1].parent, config, policy.requires_grad_(False).eval(), content["iteration"], content["env_steps"])
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise InputError(f"{found[-1]} does not hold the networks that its settings describe: {error}") from None

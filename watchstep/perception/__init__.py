@@ -1,0 +1,1 @@
+"""What the actor sees: the foothold prediction model, its labels, and the patches read around its predictions."""

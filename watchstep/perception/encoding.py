@@ -1,0 +1,33 @@
+"""Turning patches of heights into network inputs [N, K, channels, P]. Every output is finite."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from watchstep.perception.sampler import Patches
+
+HOLE_DEPTH = 0.65
+HOLE, UNKNOWN, OFF_MAP = 0.3, -0.3, -0.15
+PAPER_UNKNOWN = 1.25
+CHANNELS = {"foot": 2, "base": 1}
+
+
+def from_foot(patches: Patches, foot_height: Tensor) -> Tensor:
+    """The `lab` encoding: heights over the lower foot (`foot_height` [N], relative to the base), and a flag.
+
+    Written as a low height, a hole would read as a stair going down. So a hole, like an unknown cell, takes the
+    mean height of its patch and is told apart by the flag. A wall is the largest height.
+    """
+    heights = patches.heights - foot_height[:, None, None]
+    ground = (heights >= -HOLE_DEPTH).float()
+    known = heights.nan_to_num().clamp(-0.5, 0.5) * ground
+    mean = known.sum(-1, keepdim=True) / ground.sum(-1, keepdim=True).clamp(min=1)
+    missing = 1 - ground
+    flag = missing * HOLE + heights.isnan() * (UNKNOWN - HOLE)
+    return torch.stack([2.5 * (known + missing * mean), flag.masked_fill(patches.off_map, OFF_MAP)], dim=2)
+
+
+def from_base(patches: Patches) -> Tensor:
+    """The paper's encoding: base height - ground height - 0.5, within +-1. Unknown lies outside that range."""
+    return (-patches.heights - 0.5).clamp(-1, 1).masked_fill(patches.heights.isnan(), PAPER_UNKNOWN)[:, :, None]

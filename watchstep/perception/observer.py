@@ -1,0 +1,86 @@
+"""The actor's observation. Training, evaluation and the exported graph all run this one module."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from watchstep.config import Config
+from watchstep.perception import encoding, views
+from watchstep.perception.proprioception import Body, Mirror, Proprioception, Readings, mirror_points
+from watchstep.perception.sampler import HeightSource, Patches, PatchSampler
+
+
+class Observation(NamedTuple):
+    actor: Tensor  # [N, size]: proprioception, then the patches' xy, then their cells [K, channels, P]
+    fpm_inputs: Tensor
+    footholds: Tensor  # [N, K, 2], all that the method predicts; mirrored if the clock is in its second half
+    patches: Patches | None  # likewise
+
+
+class Observer(nn.Module):
+    """Readings and a map in, the actor's observation out. The caller keeps the clock and the last action."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        seen = config.observation
+        self.encoding, self.channels = seen.encoding, encoding.CHANNELS[seen.encoding]
+        self.proprioception = Proprioception(config)
+        self.view = views.method(config.perception)(config, self.proprioception.state_size)
+        self.sampler = PatchSampler(self.view.offsets(), seen.map_cells, seen.resolution)
+        self.located = 0 if isinstance(self.view, views.WholeMap) else self.view.count
+        self.cells = self.view.count * self.channels * self.sampler.offsets.shape[1]
+        self.size = self.proprioception.size + 2 * self.located + self.cells
+
+    def forward(
+        self, readings: Readings, heights: Tensor | HeightSource, tick: Tensor, last_action: Tensor,
+        true_body: Body | None = None,
+    ) -> Observation:  # fmt: skip
+        """`true_body`, if given, is what the foothold model reads in place of the noisy readings."""
+        body = self.proprioception(readings, tick, last_action)
+        guide = true_body if true_body is not None and self.view.fpm is not None else body
+        footholds = self.view.centres(guide)
+        if not self.view.count:
+            return Observation(body.proprio, guide.state, footholds, None)
+        centres = footholds[:, -self.view.count :]
+        patches, cells = self.look(self.sampler, heights, centres, body, tick)
+        # The paper gives the actor the prediction itself. The snapped point says exactly where the cells are.
+        where = centres if self.encoding == "base" else 2 * patches.centres
+        actor = torch.cat([body.proprio, *([where.flatten(1)] if self.located else []), cells], dim=1)
+        return Observation(actor, guide.state, footholds, patches)
+
+    def look(
+        self, sampler: PatchSampler, heights: Tensor | HeightSource, centres: Tensor, body: Body, tick: Tensor
+    ) -> tuple[Patches, Tensor]:
+        """Read patches, in the mirror when the clock says so, and encode them as rows."""
+        source = sampler.source(heights) if isinstance(heights, Tensor) else heights
+        side = self.side(tick)
+        patches = sampler(lambda x, y: source(x, y * side), centres)
+        if self.encoding == "base":
+            return patches, encoding.from_base(patches).flatten(1)
+        return patches, encoding.from_foot(patches, body.lower_foot_height()).flatten(1)
+
+    def side(self, tick: Tensor) -> Tensor:
+        """The factor [N, 1] between y as the networks see it and the true y."""
+        return 1 - 2 * self.proprioception.mirrored(tick)[:, None].float()
+
+    def true_footholds(self, footholds: Tensor, tick: Tensor) -> Tensor:
+        """Undo the mirror, so that the left foot's slots come first and y is left."""
+        mirror = Mirror(mirror_points(int(footholds.shape[1]), [1, -1])).to(footholds.device)
+        return mirror(footholds.flatten(1), self.proprioception.mirrored(tick)).reshape(footholds.shape)
+
+    def mirror(self) -> Mirror:
+        """The exchange of left and right in `Observation.actor`, for a policy without a clock."""
+        cells = mirror_cells(self.sampler, self.view.count, self.channels)
+        return Mirror(self.proprioception.mirror_unclocked.part, mirror_points(self.located, [1, -1]), cells)
+
+
+def mirror_cells(sampler: PatchSampler, patches: int, channels: int) -> tuple[np.ndarray, int]:
+    """The `Mirror` part for encoded patches: left and right change places, and each is flipped in y."""
+    x, y = sampler.offsets.cpu()
+    flipped = ((x[:, None] - x).abs() + (y[:, None] + y).abs()).argmin(1).numpy()
+    blocks = mirror_points(patches, [1] * channels)[0]
+    return (blocks[:, None] * len(flipped) + flipped).ravel(), 1

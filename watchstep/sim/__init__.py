@@ -1,0 +1,1 @@
+"""The simulators that host the task. None imports another."""

@@ -1,0 +1,1 @@
+"""The walking task, written once in torch. It never steps physics: a host does."""

@@ -1,0 +1,191 @@
+"""The task's phases. A host calls them once per control step, in this order:
+
+    act -> (physics) -> judge -> reward -> reset, for finished robots -> observe
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from watchstep.config import STEP_DT, Config
+from watchstep.errors import TrainingError
+from watchstep.perception.observer import Observation, Observer
+from watchstep.perception.raibert import SWING
+from watchstep.robot import g1
+from watchstep.robot.kinematics import Legs, standing_height
+from watchstep.task.commands import Commands
+from watchstep.task.curriculum import Course
+from watchstep.task.randomisation import Disturbances, draw_variation
+from watchstep.task.rewards import TERMS
+from watchstep.task.senses import Senses
+from watchstep.task.state import SOLE_POINTS, Buffers, Dice, RobotState, Snapshot
+from watchstep.terrain.tile import MARGIN
+
+EXPLODED = 1e3
+"""A position or velocity past this, like one that is not finite, means that the physics has blown up."""
+
+
+class Task(Buffers):
+    """N robots following velocity commands over a course."""
+
+    action: Tensor  # of the real joints, not mirrored
+    tick: Tensor  # the gait clock
+    age: Tensor  # control steps since the reset
+    smooth_velocity: Tensor
+    reach: Tensor
+    covered: Tensor
+    commanded: Tensor
+    now: Snapshot
+    before: Snapshot
+    seen: Observation
+
+    def __init__(self, config: Config, observer: Observer, course: Course, seed: int, device: str = "cpu") -> None:
+        super().__init__()
+        self.config, self.course, self.robots = config, course, len(course.tile)
+        self.dice = Dice(seed, device)
+        self.variation = draw_variation(config, self.robots, self.dice)
+        self.commands = Commands(config.commands, self.robots, self.dice)
+        self.disturbances = Disturbances(config, self.robots, self.dice)
+        self.senses, self.legs = Senses(config, observer, self.dice), Legs(SOLE_POINTS)
+        self.observer, self.proprioception = observer, observer.proprioception
+        self.add(self.robots, device, action=[self.proprioception.actions], smooth_velocity=[2])
+        self.add(self.robots, device, tick=[], age=[], reach=[], covered=[], commanded=[])
+        self.to(device)
+        motors = g1.MOTORS[config.robot.motors]
+        self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(self.tick)
+        self.start_height = standing_height(motors.default_pos) + 0.005
+        self.max_age = round(config.episode.length_s / STEP_DT)
+        self.terms = [name for name in TERMS if getattr(config.rewards, name)]
+        self.weights = self.tick.new_tensor([getattr(config.rewards, name) for name in self.terms])[:, None]
+        self.fell = self.exploded = torch.zeros(self.robots, dtype=torch.bool, device=device)
+
+    @property
+    def command(self) -> Tensor:
+        return self.commands.value
+
+    def act(self, action: Tensor) -> Tensor:
+        """Take the actor's output, and return the joint targets [N, 29]."""
+        self.previous_action, self.action = self.action, self.proprioception.unmirror(action, self.tick)
+        self.tick = self.proprioception.advance(self.tick, self.command)
+        self.targets = self.proprioception.joint_targets(self.action)
+        return self.targets
+
+    def judge(self, state: RobotState) -> tuple[Tensor, Tensor]:
+        """Take the state after the physics, and return which episodes ended in a fall, and which ran out."""
+        values = torch.cat([*state[:-2], state.foot_force_w.flatten(1) / EXPLODED], dim=1)
+        self.exploded = ~(values.abs().amax(1) < EXPLODED)
+        if self.exploded.any():  # keep the last good state, so that all that follows stays finite
+            state = RobotState(*(
+                torch.where(self.exploded.view(-1, *[1] * (new.ndim - 1)), old, new)
+                for old, new in zip(self.now.state, state, strict=True)
+            ))  # fmt: skip
+        self.before, self.now = self.now, self._snapshot(state)
+        now, episode = self.now, self.config.episode
+        self.age += 1
+        self.commands.steps_left -= 1
+        self.smooth_velocity.lerp_(now.velocity_h, 0.1)
+        speed = self.command[:, :2].norm(dim=1)
+        self.commanded += speed * STEP_DT
+        self.covered += (now.velocity_h * self.command[:, :2]).sum(1) / speed.clamp(min=1e-6) * STEP_DT
+        self.reach = torch.maximum(self.reach, state.base_pos_w[:, :2].norm(dim=1))
+        toppled = (now.gravity_b[:, 2] > -math.cos(episode.max_tilt)) | (now.pelvis_height < episode.min_height)
+        self.fell = toppled | (now.lower_foot < now.atlas.hole_below[now.tile]) | self.exploded
+        left_tile = state.base_pos_w[:, :2].abs().amax(1) > now.atlas.extent / 2 - MARGIN
+        return self.fell, ~self.fell & (left_tile | (self.age >= self.max_age))
+
+    def reward(self) -> tuple[Tensor, Tensor]:
+        """Return the step's reward [N], and the mean over the robots of each weighted term, per second."""
+        self.deviation = self.now.state.joint_pos - self.proprioception.default_pos
+        self.moving = self.proprioception.moving(self.command)
+        self.swing = self._swing()
+        terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
+        total = terms.sum(0)
+        return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, terms.mean(1)
+
+    def reset(self, ids: Tensor) -> RobotState:
+        """Move the robots `ids` through the curriculum, and return the states in which the host is to place them."""
+        count, dice, fell = len(ids), self.dice, self.fell[ids]
+        unwalked = (self.max_age - self.age[ids]) * STEP_DT * self.command[ids, :2].norm(dim=1)
+        commanded = (self.commanded[ids] + fell * unwalked) * ~self.exploded[ids]
+        self.course.advance(ids, self.reach[ids], self.covered[ids], commanded, fell, dice)
+        for buffer in (self.action, self.tick, self.age, self.smooth_velocity, self.reach, self.covered, self.commanded):
+            buffer.index_fill_(0, ids, 0)
+        yaw = math.pi * dice.uniform(count)
+        self.commands.draw(ids, yaw)
+        self.disturbances.draw(ids)
+        xy = dice.uniform(count, 2) * self.course.atlas.start_radius[self.course.tile[ids], None]
+        start = self.standing(ids, xy, yaw)
+        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * dice.uniform(count, g1.LEG_JOINTS)
+        return start
+
+    def standing(self, ids: Tensor, xy: Tensor, yaw: Tensor) -> RobotState:
+        """The robots `ids` at rest in the default pose, just over the highest ground under their feet."""
+        count, zero = len(ids), torch.zeros_like(yaw)
+        around = torch.linspace(-0.2, 0.2, 5, device=xy.device)
+        x, y = xy[:, :1] + around.repeat(5), xy[:, 1:] + around.repeat_interleave(5)
+        ground = self.course.atlas.height(self.course.tile[ids], x, y).amax(1, keepdim=True)
+        return RobotState(
+            torch.cat([xy, ground + self.start_height], dim=1),
+            torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),
+            xy.new_zeros(count, 3), xy.new_zeros(count, 3),
+            self.proprioception.default_pos.repeat(count, 1), xy.new_zeros(count, g1.JOINTS),
+            xy.new_zeros(count, 2, 3), zero,
+        )  # fmt: skip
+
+    def observe(self, state: RobotState | None = None, critic: bool = True) -> dict[str, Tensor]:
+        """Return the observations by group. Pass the `state` if it has changed since `judge`."""
+        if state is not None:
+            self.now = self._snapshot(state)
+        yaw = torch.atan2(self.now.sin, self.now.cos)
+        expired = (self.commands.steps_left <= 0).nonzero()[:, 0]
+        if len(expired):
+            self.commands.draw(expired, yaw[expired])
+        self.commands.refresh(yaw)
+        self.seen, privileged = self.senses(self.now, self.command, self.tick, self.action, self.disturbances, critic)
+        return {"policy": self.seen.actor} | ({} if privileged is None else {"critic": privileged})
+
+    def footstep_frame(self) -> dict[str, Tensor]:
+        """What `FootholdData` keeps of the moment last observed."""
+        now = self.now
+        return {
+            "inputs": self.seen.fpm_inputs.contiguous(),
+            "base_pos": now.state.base_pos_w.clone(),
+            "heading": torch.stack([now.cos, now.sin], dim=1),
+            "velocity": now.velocity_h,
+            "command": self.command,
+            "feet_pos": now.feet_w.contiguous(),
+            "contact": now.contact,
+            "phase": self.tick / max(self.proprioception.period, 1),
+            "first": self.age == 0,
+        }
+
+    def check_explosions(self) -> int:
+        """Count the robots that blew up in this step. A few are bad luck; many mean that something is broken."""
+        count = int(self.exploded.sum())
+        if count > max(self.robots // 10, 1):
+            raise TrainingError(f"The physics state of {count} of {self.robots} robots stopped being finite at once.")
+        return count
+
+    def get_extra_state(self) -> Any:
+        return self.dice.generator.get_state()
+
+    def set_extra_state(self, state: Any) -> None:
+        self.dice.generator.set_state(state.cpu())
+
+    def restore(self, state: RobotState) -> None:
+        """Take up the host's state after a checkpoint was loaded, drawing no random numbers."""
+        self.now = self._snapshot(state)
+
+    def _snapshot(self, state: RobotState) -> Snapshot:
+        return Snapshot(state, self.legs, self.course.atlas, self.course.tile)
+
+    def _swing(self) -> Tensor:
+        """How far [N, 2] each foot is through its swing by the clock, in (0, 1); 0 when it should be down."""
+        halves = 2 * self.tick / max(self.proprioception.period, 1)
+        through = (torch.stack([halves, halves - 1], dim=1) - SWING[0]) / (SWING[1] - SWING[0])
+        return through * ((through > 1e-3) & (through < 1 - 1e-3))

@@ -1,0 +1,34 @@
+"""Many tiles of one size, with their height grids stacked for lookups by a whole batch of robots."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from watchstep.terrain.tile import RASTER, Tile
+
+BOTTOMLESS = -100.0
+"""The height read where a tile has no ground at all."""
+
+
+class Atlas:
+    """Every tile has its own world frame, so robots never meet and no coordinate grows large."""
+
+    def __init__(self, tiles: Sequence[Tile], device: str = "cpu") -> None:
+        self.tiles = list(tiles)
+        self.extent = tiles[0].extent
+        if any(tile.extent != self.extent for tile in tiles):
+            raise ValueError("All the tiles of an atlas must have the same extent.")
+        self.cells = len(tiles[0].cell_centres()) + 2  # with a border of NaN, where off-tile lookups land
+        self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan, device=device)
+        for grid, tile in zip(self.grids, tiles, strict=True):
+            grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
+        self.hole_below = torch.tensor([tile.hole_below for tile in tiles], dtype=torch.float32, device=device)
+        self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32, device=device)
+
+    def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:
+        """The ground's height at points [N, P] on the tiles [N]; NaN beyond a tile's edge."""
+        i, j = ((at / RASTER).add_(self.cells / 2).clamp_(0, self.cells - 1).long() for at in (x_w, y_w))
+        return self.grids.take(j.add_(i.add_(tile[:, None] * self.cells), alpha=self.cells))

@@ -1,0 +1,103 @@
+"""The terrains by name, and how each grows with difficulty.
+
+Difficulty runs from 0 at the paper's level 0 to 1 at its level 9. The warm-up levels lie between -1 and 0.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from watchstep.errors import check_range, unknown
+from watchstep.terrain import shapes
+from watchstep.terrain.tile import MARGIN, Tile
+
+TILE_SIZE = 8.0
+
+
+@dataclass(frozen=True)
+class Terrain:
+    """`build(extent, difficulty, rng)` returns a tile; `share` weighs it against the others in a mix."""
+
+    build: Callable[[float, float, Generator], Tile]
+    share: float = 0.15
+
+
+def ramp(difficulty: float, warmup: float, easy: float, hard: float) -> float:
+    """A dimension that is `warmup` at difficulty -1, `easy` at 0 and `hard` at 1."""
+    return float(np.interp(difficulty, [-1, 0, 1], [warmup, easy, hard]))
+
+
+def _safety_floor(difficulty: float) -> float | None:
+    """Warm-up gaps look like real ones but have a floor just below, so a misstep costs reward and not the episode."""
+    return ramp(difficulty, 0.004, 0.09, 0.09) if difficulty < 0 else None
+
+
+def _stairs(sign: int) -> Terrain:
+    return Terrain(lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.1, 0.25), rng.uniform(0.25, 0.3)))
+
+
+def _slope(sign: int) -> Terrain:
+    return Terrain(lambda extent, d, rng: shapes.slope(extent, sign * ramp(d, 0, 0, 0.55)), 0.0625)
+
+
+def _stones(extent: float, d: float, rng: Generator) -> Tile:
+    # The paper's nominal 0.5 to 0.3 m stones and 0.1 to 0.2 m gaps, as its 0.1 m grid truncates them.
+    width, height = (0.4, 0.0) if d < 0.5 else (0.3, 0.05 * d)
+    depth = rng.uniform(0.3 if d >= 0 else 1.0, 3.0)
+    return shapes.stones(extent, rng, width, 0.1, height, depth, _safety_floor(d))
+
+
+def _moat(highest: float) -> Terrain:
+    def build(extent: float, d: float, rng: Generator) -> Tile:
+        step = np.sign(highest) * ramp(d, 0.01, 0.1, abs(highest))
+        return shapes.moat(extent, step, ramp(d, 0.1, 0.1, 0.4), 2.0, _safety_floor(d))
+
+    return Terrain(build, 0.025)
+
+
+TRAINING = {
+    "stairs_up": _stairs(+1),
+    "stairs_down": _stairs(-1),
+    "stones": Terrain(_stones, 0.3),
+    "boxes": Terrain(lambda extent, d, rng: shapes.boxes(extent, rng, ramp(d, 0.005, 0.05, 0.3))),
+    "slope_up": _slope(+1),
+    "slope_down": _slope(-1),
+    "rough": Terrain(lambda extent, d, rng: shapes.noise(extent, rng, 0, ramp(d, 0.002, 0.02, 0.1)), 0.05),
+    "pit": _moat(+0.4),
+    "platform": _moat(-0.6),
+    "flat": Terrain(lambda extent, d, rng: shapes.flat(extent), 0.025),
+}
+TERRAINS: dict[str, Terrain] = dict(TRAINING)
+"""The registry. Add an entry to use a terrain of your own by name."""
+
+
+def resolve(names: Sequence[str]) -> dict[str, Terrain]:
+    """Look up terrains by name; `train` stands for the paper's training mix."""
+    found: dict[str, Terrain] = {}
+    for name in names:
+        key = name if name in TERRAINS else name.strip().lower()
+        if key == "train":
+            found |= TRAINING
+        elif key in TERRAINS:
+            found[key] = TERRAINS[key]
+        else:
+            raise unknown("terrain", name, ["train", *TERRAINS])
+    return found
+
+
+def tile_rng(name: str, *numbers: int, training: bool = False) -> Generator:
+    """A generator that depends on its arguments alone. Training's streams are apart from all others."""
+    return np.random.default_rng([int(training), zlib.crc32(name.encode()), *numbers])
+
+
+def make_tile(name: str, difficulty: float = 0.5, seed: int = 0, size: float = TILE_SIZE) -> Tile:
+    """Build one tile that no training run has seen, `size` metres wide plus its margin."""
+    check_range("difficulty", difficulty, -1, 1)
+    check_range("size", size, 4, 60)
+    key, terrain = next(iter(resolve([name]).items()))
+    return terrain.build(size + 2 * MARGIN, difficulty, tile_rng(key, seed))

@@ -1,0 +1,110 @@
+"""Kinds of ground, by their dimensions in metres. Each has a level platform at the centre, at height zero."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.random import Generator
+
+from watchstep.terrain.tile import THICKNESS, Tile, box
+
+PLATFORM = 2.0
+HOLE_MARGIN = 0.15
+"""A foot this far below the lowest ground that is meant for walking is in a hole."""
+
+
+def slab(side: float, top: float = 0.0, bottom: float | None = None) -> np.ndarray:
+    return box(0, 0, side, side, top, top - THICKNESS if bottom is None else bottom)
+
+
+def ring(inner: float, outer: float, top: float, bottom: float) -> np.ndarray:
+    """Four boxes that fill the square frame between two half-widths."""
+    middle, width = (inner + outer) / 2, outer - inner
+    sides = np.array([-middle, middle])
+    return np.concatenate([box(sides, 0, width, 2 * outer, top, bottom), box(0, sides, 2 * inner, width, top, bottom)])
+
+
+def lattice(extent: float, pitch: float) -> tuple[np.ndarray, np.ndarray]:
+    """The x and y of a square grid with a point at the origin, covering the tile."""
+    count = np.ceil(extent / 2 / pitch - 0.5)
+    x, y = np.meshgrid(*[np.arange(-count, count + 1) * pitch] * 2, indexing="ij")
+    return x.ravel(), y.ravel()
+
+
+def clear_platform(boxes: np.ndarray) -> np.ndarray:
+    """Drop the axis-aligned boxes that lie on the platform, and trim those that reach onto it."""
+    boxes = boxes.copy()
+    rows, axis = np.arange(len(boxes)), abs(boxes[:, :2]).argmax(axis=1)
+    centre, size = boxes[rows, axis], boxes[rows, 2 + axis]
+    beside = abs(boxes[rows, 1 - axis]) - boxes[rows, 3 - axis] / 2 >= PLATFORM / 2 - 1e-9
+    cut = np.where(beside, 0, np.maximum(PLATFORM / 2 - (abs(centre) - size / 2), 0))
+    boxes[rows, axis], boxes[rows, 2 + axis] = centre + np.sign(centre) * cut / 2, size - cut
+    return boxes[size - cut > 0.02]
+
+
+def over_holes(extent: float, ground: np.ndarray, depth: float, safety_floor: float | None = None) -> Tile:
+    """Stand `ground` in a pit `depth` below its lowest top. A safety floor, that far down, is felt but not seen."""
+    lowest = float(ground[:, 4].min())
+    ground = ground.copy()
+    ground[:, 5] = lowest - depth
+    boxes = np.concatenate([ground, slab(extent, lowest - depth)])
+    if safety_floor is None:
+        return Tile(extent, boxes, hole_below=lowest - HOLE_MARGIN)
+    return Tile(extent, boxes, unmapped=slab(extent, lowest - safety_floor))
+
+
+def flat(extent: float) -> Tile:
+    return Tile(extent, slab(extent))
+
+
+def stairs(extent: float, rise: float, tread: float) -> Tile:
+    """Square steps leading away from the platform: up for a positive rise, down for a negative one."""
+    edges = np.append(np.arange(PLATFORM / 2, extent / 2 - 1e-6, tread), extent / 2)
+    tops = rise * np.arange(1, len(edges))
+    steps = [ring(a, b, top, top - THICKNESS) for a, b, top in zip(edges, edges[1:], tops, strict=False)]
+    return Tile(extent, np.concatenate([slab(PLATFORM), *steps]))
+
+
+def stones(
+    extent: float, rng: Generator, width: float, gap: float, height: float, depth: float,
+    safety_floor: float | None = None,
+) -> Tile:  # fmt: skip
+    """Square stones at heights within +-`height`, in rows that are shifted at random against each other."""
+    pitch = width + gap
+    x, y = lattice(extent + 2 * pitch, pitch)
+    rows = np.unique(x, return_inverse=True)[1]
+    x, y = x + rng.uniform(-0.5, 0.5) * pitch, y + rng.uniform(-0.5, 0.5, rows.max() + 1)[rows] * pitch
+    field = clear_platform(box(x, y, width, width, rng.uniform(-height, height, len(x)), 0))
+    return over_holes(extent, np.concatenate([slab(PLATFORM), field]), depth, safety_floor)
+
+
+def boxes(extent: float, rng: Generator, height: float, width: float = 0.45) -> Tile:
+    """A grid of touching boxes at heights within +-`height`."""
+    x, y = lattice(extent, width)
+    bottom = -height - THICKNESS
+    field = clear_platform(box(x, y, width, width, rng.uniform(-height, height, len(x)), bottom))
+    return Tile(extent, np.concatenate([slab(PLATFORM, 0, bottom), field]))
+
+
+def moat(extent: float, step: float, gap: float, depth: float, safety_floor: float | None = None) -> Tile:
+    """A gap around the platform, and beyond it ground `step` higher (a pit) or lower (a raised platform)."""
+    ground = np.concatenate([slab(PLATFORM), ring(PLATFORM / 2 + gap, extent / 2, step, 0)])
+    return over_holes(extent, ground, depth, safety_floor)
+
+
+def vertices(extent: float, spacing: float) -> tuple[np.ndarray, np.ndarray]:
+    """The x and y of a height field's vertices, as a column and a row."""
+    axis = np.linspace(-extent / 2, extent / 2, round(extent / spacing) + 1)
+    return axis[:, None], axis[None, :]
+
+
+def slope(extent: float, gradient: float) -> Tile:
+    """Four faces that rise from the platform at `gradient`, or fall if it is negative."""
+    x, y = vertices(extent, 0.5)
+    return Tile(extent, heights=gradient * np.maximum(np.maximum(abs(x), abs(y)) - PLATFORM / 2, 0))
+
+
+def noise(extent: float, rng: Generator, low: float, high: float) -> Tile:
+    """Uniform random heights between `low` and `high` on a 0.1 m grid, measured here from their mean."""
+    x, y = vertices(extent, 0.1)
+    heights = rng.uniform(low, high, (x.size, y.size)) - (low + high) / 2
+    return Tile(extent, heights=heights * (np.maximum(abs(x), abs(y)) > PLATFORM / 2 + 1e-9))
