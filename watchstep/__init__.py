@@ -14,6 +14,7 @@ _HOMES = {
     "Config": "watchstep.config",
     "FootholdData": "watchstep.perception.dataset",
     "FootholdModel": "watchstep.perception.model",
+    "HeightMap": "watchstep.terrain.height_map",
     "InputError": "watchstep.errors",
     "PatchSampler": "watchstep.perception.sampler",
     "collect_footholds": "watchstep.evaluation.footholds",

@@ -48,6 +48,10 @@ class TerrainConfig(Settings):
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4
     promote_after_fall: bool = False
+    file: str = ""  # a PNG, NPY or CSV of heights: the kind named "file"
+    cell_size: Annotated[float, Within(0, 10)] = 0.0  # of the file, in metres; it must be stated
+    height_scale: Annotated[float, Within(0, 1000)] = 0.0  # metres per unit of a table, or from black to white
+    black_is_unknown: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class EpisodeConfig(Settings):
     length_s: Seconds = 10.0
     max_tilt: Annotated[float, Within(0.1, 3.14)] = 0.925
     min_height: Share = 0.45  # of the pelvis over the lower foot
+    hole_depth: Size = 0.15  # a foot this far down a hole is a fall
 
 
 @dataclass(frozen=True)
@@ -204,6 +209,9 @@ class Config(Settings):
         half_period = seen.gait_period / STEP_DT / 2
         rules = {
             "robot.driven=all needs robot.body=full": self.robot.driven == "legs" or self.robot.body == "full",
+            'terrain.file and the name "file" in terrain.kinds go together': (
+                bool(self.terrain.file) == ("file" in map(str.lower, self.terrain.kinds))
+            ),
             "commands.stand, commands.turn and commands.forward add up to more than 1": (
                 self.commands.stand + self.commands.turn + self.commands.forward <= 1
             ),
@@ -259,7 +267,7 @@ PAPER: dict[str, Any] = {
     "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4},
     "terrain": {"warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
     "commands": {"hold_s": 10.0, "stand": 0.02, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
-    "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0},
+    "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0, "hole_depth": 100.0},
     "rewards": NO_REWARDS | {
         "track_velocity": 1.0, "track_yaw_rate": 1.0, "stand_pose": 2.5, "upright": 0.25,
         "vertical_velocity": -0.5, "roll_pitch_rate": -0.05, "torque": -1e-5, "acceleration": -2.5e-8,

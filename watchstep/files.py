@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Finding the files that ship with the package, and writing so that a crash never leaves half a file."""
 
 from __future__ import annotations
 
@@ -18,3 +18,9 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def bundled(name: str) -> Path:
+    """The `notebooks` or `data` folder: inside an installed package, or beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -25,6 +25,7 @@ from watchstep.sim.mujoco.env import MujocoEnv
 from watchstep.task.curriculum import Curriculum
 from watchstep.task.task import Task
 from watchstep.terrain import catalog
+from watchstep.terrain.height_map import HeightMap
 
 MAY_CHANGE_ON_RESUME = {"steps", "threads", "checkpoint_every_s"}
 Callback = Callable[[Mapping[str, float]], None]
@@ -47,11 +48,12 @@ def train(
         overrides: settings to change, such as `steps=2_000_000` or `ppo={"robots": 256}`.
     """
     folder = Path(out).expanduser()
-    _plan(folder, config, resume, overrides)  # refuse bad input before anything is created
+    if not folder.is_dir():
+        _plan(folder, config, resume, overrides)  # refuse bad input before the folder is made
     with _exclusive(folder):
-        config, saved = _plan(folder, config, resume, overrides)
-        if saved is None or saved["env_steps"] < config.steps:
-            with start_learner(config) as learner:
+        config, saved, height_map = _plan(folder, config, resume, overrides)
+        if saved is None or saved["env_steps"] < config.steps or not (folder / "config.yaml").exists():
+            with start_learner(config, height_map) as learner:
                 if saved is not None:
                     learner.load_state_dict(saved)
                 del saved
@@ -62,26 +64,27 @@ def train(
 
 
 @contextmanager
-def start_learner(config: Config) -> Iterator[Learner]:
+def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterator[Learner]:
     """A new learner on MuJoCo. The caller's random state and thread count come back when the block ends."""
     with torch.random.fork_rng(devices=[]), torch_threads(thread_count(config.threads)):
         torch.default_generator.manual_seed(config.seed)
         policy = Policy(config)
         # The task's stream must differ from the global one, which draws the actions.
-        with MujocoEnv(Task(config, policy.observer, Curriculum(config), seed=config.seed + 2**31)) as env:
+        task = Task(config, policy.observer, Curriculum(config, height_map), seed=config.seed + 2**31)
+        with MujocoEnv(task) as env:
             yield Learner(env, policy)
 
 
 def check_names(config: Config) -> None:
     """Refuse a method or a terrain that is not registered."""
     views.method(config.perception)
-    catalog.resolve(config.terrain.kinds)
+    catalog.resolve([name for name in config.terrain.kinds if name.lower() != "file"])
 
 
 def _plan(
     folder: Path, config: Config | None, resume: bool, overrides: Mapping[str, Any]
-) -> tuple[Config, dict[str, Any] | None]:
-    """Return the settings to train with, and the checkpoint to continue from if there is one."""
+) -> tuple[Config, dict[str, Any] | None, HeightMap | None]:
+    """Return the settings to train with, the checkpoint to continue from, and the user's terrain."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; a run needs a folder.")
     found = runs.checkpoints(folder)
@@ -95,6 +98,8 @@ def _plan(
         )
     saved = runs.read_checkpoint(found[-1]) if found else None
     stored = Config().override(saved["config"]) if saved else None
+    if config is None and (folder / "config.yaml").exists():
+        config = Config.load(folder / "config.yaml")
     config = (config or stored or Config()).override(overrides)
     check_names(config)
     if saved and stored:
@@ -107,7 +112,11 @@ def _plan(
                     f"The run in {folder} has {key} = {before[key]}, and cannot resume with {value}. "
                     "Choose another folder for other settings."
                 )
-    return config, saved
+    if not config.terrain.file:
+        return config, saved, None
+    if saved:
+        return config, saved, HeightMap(saved["height_map"].numpy(), config.terrain.cell_size)
+    return config, saved, HeightMap.from_config(config.terrain)
 
 
 @contextmanager

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from watchstep.perception.observer import Observer
 
@@ -45,7 +48,7 @@ class Convolutions(Flat):
 class Attention(Flat):
     """AME2's encoder, from its published description: one query, made of the map's summary and proprioception."""
 
-    WIDTH, HEADS = 96, 32
+    WIDTH, HEADS, CHUNK = 96, 32, 32
     xy: Tensor
 
     def __init__(self, observer: Observer) -> None:
@@ -63,6 +66,13 @@ class Attention(Flat):
         self.size = self.rest + 128 + 64 + self.WIDTH
 
     def forward(self, observation: Tensor) -> Tensor:
+        """Work in chunks, and in training recompute each for its gradient: a sample's features take megabytes."""
+        if observation.shape[0] <= self.CHUNK:
+            return self._attend(observation)
+        attend = partial(checkpoint, self._attend, use_reentrant=False) if torch.is_grad_enabled() else self._attend
+        return torch.cat([attend(rows) for rows in observation.split(1024 if observation.is_cuda else self.CHUNK)])
+
+    def _attend(self, observation: Tensor) -> Tensor:
         count, images = observation.shape[0], self.images(observation)
         xyz = torch.cat([self.xy.expand(count, -1, -1), images[:, 0].reshape(count, -1, 1)], dim=2)
         local = self.local(images).permute(0, 2, 3, 1).flatten(1, 2)

@@ -81,7 +81,10 @@ class Learner:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        height_map = self.task.course.height_map  # kept, so that resuming does not depend on the user's file
         return self.ppo.save() | {
+            "terrain_level": self.task.course.mean_level().item(),
+            "height_map": torch.from_numpy(height_map.heights) if height_map else None,
             "config": dataclasses.asdict(self.config),
             "env_steps": self.env_steps,
             "wall_s": self.wall_s,

@@ -18,11 +18,12 @@ from watchstep.errors import InputError, check_format
 from watchstep.files import write_atomically
 from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
+from watchstep.terrain.catalog import difficulty_of
 
 FORMAT_VERSION = 1
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
-POLICY_KEYS = ("format_version", "config", "iteration", "env_steps", "actor_state_dict", "fpm_state_dict")
+POLICY_KEYS = ("format_version", "config", "iteration", "env_steps", "terrain_level", "actor_state_dict", "fpm_state_dict")
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -66,6 +67,7 @@ class Run:
     policy: Policy
     iteration: int
     env_steps: int
+    terrain_level: float  # the mean that training had reached
 
     def __repr__(self) -> str:
         return f"Run({self.name!r}: {self.config.perception}, seed {self.config.seed}, {self.env_steps:,} steps)"
@@ -73,6 +75,11 @@ class Run:
     @property
     def name(self) -> str:
         return self.folder.resolve().name
+
+    @property
+    def difficulty(self) -> float:
+        """The difficulty, from -1 to 1, of the terrain that training had reached."""
+        return difficulty_of(self.terrain_level, self.config.terrain.warmup_levels)
 
     @property
     def fpm(self) -> FootholdModel:
@@ -118,6 +125,7 @@ def load(run: str | Path | Run = "pretrained") -> Run:
         policy.actor.load_state_dict(content["actor_state_dict"])
         if policy.observer.view.fpm is not None:
             policy.observer.view.fpm.load_state_dict(content["fpm_state_dict"])
-        return Run(found[-1].parent, config, policy.requires_grad_(False).eval(), content["iteration"], content["env_steps"])
+        progress = (content[key] for key in ("iteration", "env_steps", "terrain_level"))
+        return Run(found[-1].parent, config, policy.requires_grad_(False).eval(), *progress)
     except (KeyError, RuntimeError, TypeError) as error:
         raise InputError(f"{found[-1]} does not hold the networks that its settings describe: {error}") from None

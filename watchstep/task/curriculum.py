@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from watchstep.config import TOP_LEVEL, Config, TerrainConfig
+from watchstep.config import TOP_LEVEL, Config
 from watchstep.errors import InputError
 from watchstep.task.state import Buffers, Dice
 from watchstep.terrain import catalog
 from watchstep.terrain.atlas import Atlas
+from watchstep.terrain.height_map import HeightMap
 from watchstep.terrain.tile import MARGIN, Tile
 
 MAX_TILES = 2000
@@ -54,15 +55,17 @@ class Course(Buffers):
 class Curriculum(Course):
     level: Tensor  # on the paper's scale; warm-up levels are negative
 
-    def __init__(self, config: Config, device: str = "cpu") -> None:
+    def __init__(self, config: Config, height_map: HeightMap | None = None, device: str = "cpu") -> None:
+        """`height_map` is what `terrain.file` holds."""
         terrain, robots = config.terrain, config.ppo.robots
-        kinds, levels = catalog.resolve(terrain.kinds), range(-terrain.warmup_levels, TOP_LEVEL + 1)
+        kinds = catalog.resolve(terrain.kinds, height_map.terrain() if height_map else None)
+        levels = range(-terrain.warmup_levels, TOP_LEVEL + 1)
         if len(kinds) * len(levels) * terrain.variants > MAX_TILES:
             raise InputError(f"terrain.kinds x levels x terrain.variants is over the limit of {MAX_TILES:,} tiles.")
         tiles = [
             kind.build(
                 catalog.TILE_SIZE + 2 * MARGIN,
-                level / (TOP_LEVEL if level >= 0 else terrain.warmup_levels),
+                catalog.difficulty_of(level, terrain.warmup_levels),
                 catalog.tile_rng(name, config.seed, level - levels[0], variant, training=True),
             )
             for name, kind in kinds.items()
@@ -72,7 +75,7 @@ class Curriculum(Course):
         shares = np.cumsum([kind.share for kind in kinds.values()])
         kind = torch.from_numpy(np.searchsorted(shares / shares[-1], (np.arange(robots) + 0.5) / robots))
         super().__init__(tiles, kind * len(levels) * terrain.variants, [list(kinds)[k] for k in kind], device)
-        self.config: TerrainConfig = terrain
+        self.config, self.height_map = terrain, height_map
         self.kinds, self.kind, self.lowest_tile = list(kinds), kind.to(device), self.tile.clone()
         self.register_buffer("level", torch.full((robots,), levels[0], device=device))
 
@@ -86,7 +89,7 @@ class Curriculum(Course):
         config = self.config
         # A slow command cannot go as far, so there it is enough to go most of the commanded distance.
         asked = commanded > 0.5
-        up = asked & (reach >= (0.8 * commanded).clamp(max=config.promote_distance))
+        up = (reach >= config.promote_distance) | (asked & (torch.minimum(reach, covered) >= 0.8 * commanded))
         up &= ~fell | config.promote_after_fall
         down = ~up & asked & (covered < 0.5 * commanded)
         level = (self.level[ids] + up.long() - down.long()).clamp(min=-config.warmup_levels)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
 from watchstep.errors import TrainingError
+from watchstep.frames import rotate
 from watchstep.perception.observer import Observation, Observer
 from watchstep.perception.raibert import SWING
 from watchstep.robot import g1
@@ -94,7 +95,7 @@ class Task(Buffers):
         self.covered += (now.velocity_h * self.command[:, :2]).sum(1) / speed.clamp(min=1e-6) * STEP_DT
         self.reach = torch.maximum(self.reach, state.base_pos_w[:, :2].norm(dim=1))
         toppled = (now.gravity_b[:, 2] > -math.cos(episode.max_tilt)) | (now.pelvis_height < episode.min_height)
-        self.fell = toppled | (now.lower_foot < now.atlas.hole_below[now.tile]) | self.exploded
+        self.fell = toppled | (now.lower_foot < now.atlas.rim[now.tile] - episode.hole_depth) | self.exploded
         left_tile = state.base_pos_w[:, :2].abs().amax(1) > now.atlas.extent / 2 - MARGIN
         return self.fell, ~self.fell & (left_tile | (self.age >= self.max_age))
 
@@ -126,9 +127,9 @@ class Task(Buffers):
     def standing(self, ids: Tensor, xy: Tensor, yaw: Tensor) -> RobotState:
         """The robots `ids` at rest in the default pose, just over the highest ground under their feet."""
         count, zero = len(ids), torch.zeros_like(yaw)
-        around = torch.linspace(-0.2, 0.2, 5, device=xy.device)
-        x, y = xy[:, :1] + around.repeat(5), xy[:, 1:] + around.repeat_interleave(5)
-        ground = self.course.atlas.height(self.course.tile[ids], x, y).amax(1, keepdim=True)
+        along, across = torch.linspace(-0.09, 0.18, 7).to(xy), xy.new_tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
+        x, y = rotate(along.repeat(6), across.repeat_interleave(7), yaw.cos()[:, None], yaw.sin()[:, None])
+        ground = self.course.atlas.height(self.course.tile[ids], xy[:, :1] + x, xy[:, 1:] + y).amax(1, keepdim=True)
         return RobotState(
             torch.cat([xy, ground + self.start_height], dim=1),
             torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),

@@ -25,7 +25,7 @@ class Atlas:
         self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan, device=device)
         for grid, tile in zip(self.grids, tiles, strict=True):
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
-        self.hole_below = torch.tensor([tile.hole_below for tile in tiles], dtype=torch.float32, device=device)
+        self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32, device=device)
         self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32, device=device)
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:

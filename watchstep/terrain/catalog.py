@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from watchstep.config import TOP_LEVEL
 from watchstep.errors import check_range, unknown
 from watchstep.terrain import shapes
 from watchstep.terrain.tile import MARGIN, Tile
@@ -72,22 +73,34 @@ TRAINING = {
     "platform": _moat(-0.6),
     "flat": Terrain(lambda extent, d, rng: shapes.flat(extent), 0.025),
 }
-TERRAINS: dict[str, Terrain] = dict(TRAINING)
+UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
+    "pallets": Terrain(lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))),
+    "waves": Terrain(lambda extent, d, rng: shapes.waves(extent, ramp(d, 0.01, 0.05, 0.25), (extent - 2 * MARGIN) / 4)),
+    "obstacles": Terrain(lambda extent, d, rng: shapes.obstacles(extent, rng, ramp(d, 0.01, 0.05, 0.25))),
+    "noise": Terrain(lambda extent, d, rng: shapes.noise(extent, rng, 0.05, ramp(d, 0.055, 0.1, 0.2))),
+    "gaps": Terrain(lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))),
+}
+TERRAINS: dict[str, Terrain] = TRAINING | UNSEEN
 """The registry. Add an entry to use a terrain of your own by name."""
 
 
-def resolve(names: Sequence[str]) -> dict[str, Terrain]:
-    """Look up terrains by name; `train` stands for the paper's training mix."""
+def resolve(names: Sequence[str], file: Terrain | None = None) -> dict[str, Terrain]:
+    """Look up terrains by name. `train` stands for the paper's training mix, and `file` for the one given."""
+    known = TERRAINS | ({"file": file} if file else {})
     found: dict[str, Terrain] = {}
     for name in names:
-        key = name if name in TERRAINS else name.strip().lower()
+        key = name if name in known else name.strip().lower()
         if key == "train":
             found |= TRAINING
-        elif key in TERRAINS:
-            found[key] = TERRAINS[key]
+        elif key in known:
+            found[key] = known[key]
         else:
-            raise unknown("terrain", name, ["train", *TERRAINS])
+            raise unknown("terrain", name, ["train", *known])
     return found
+
+
+def difficulty_of(level: float, warmup_levels: int) -> float:
+    return level / (TOP_LEVEL if level >= 0 else warmup_levels)
 
 
 def tile_rng(name: str, *numbers: int, training: bool = False) -> Generator:
@@ -99,5 +112,7 @@ def make_tile(name: str, difficulty: float = 0.5, seed: int = 0, size: float = T
     """Build one tile that no training run has seen, `size` metres wide plus its margin."""
     check_range("difficulty", difficulty, -1, 1)
     check_range("size", size, 4, 60)
-    key, terrain = next(iter(resolve([name]).items()))
+    if name.strip().lower() == "train":  # a mix, not a terrain
+        raise unknown("terrain", name, TERRAINS)
+    ((key, terrain),) = resolve([name]).items()
     return terrain.build(size + 2 * MARGIN, difficulty, tile_rng(key, seed))

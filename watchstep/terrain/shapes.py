@@ -5,11 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy.random import Generator
 
-from watchstep.terrain.tile import THICKNESS, Tile, box
+from watchstep.terrain.tile import MARGIN, THICKNESS, Tile, box
 
 PLATFORM = 2.0
-HOLE_MARGIN = 0.15
-"""A foot this far below the lowest ground that is meant for walking is in a hole."""
 
 
 def slab(side: float, top: float = 0.0, bottom: float | None = None) -> np.ndarray:
@@ -48,7 +46,7 @@ def over_holes(extent: float, ground: np.ndarray, depth: float, safety_floor: fl
     ground[:, 5] = lowest - depth
     boxes = np.concatenate([ground, slab(extent, lowest - depth)])
     if safety_floor is None:
-        return Tile(extent, boxes, hole_below=lowest - HOLE_MARGIN)
+        return Tile(extent, boxes, rim=lowest)
     return Tile(extent, boxes, unmapped=slab(extent, lowest - safety_floor))
 
 
@@ -91,15 +89,49 @@ def moat(extent: float, step: float, gap: float, depth: float, safety_floor: flo
     return over_holes(extent, ground, depth, safety_floor)
 
 
+def gaps(extent: float, rng: Generator, gap: float, width: float, height: float, depth: float = 2.0) -> Tile:
+    """Square rings of ground, `width` wide and `gap` apart, at heights within +-`height`."""
+    inner = np.arange(PLATFORM / 2 + gap, extent / 2, gap + width)
+    rings = [ring(edge, edge + width, rng.uniform(-height, height), 0) for edge in inner]
+    return over_holes(extent, np.concatenate([slab(PLATFORM), *rings]), depth)
+
+
+def pallets(extent: float, rng: Generator, turn: float, height: float, depth: float = 2.0) -> Tile:
+    """Planks 0.25 to 0.375 wide, each turned by up to `turn` radians, laid in lanes with gaps of 5 cm or more."""
+    lane, gap = 0.65, 0.05
+    lanes = (np.arange(-np.ceil(extent / 2 / lane), np.ceil(extent / 2 / lane)) + 0.5)[:, None] * lane
+    shape = (2, len(lanes), int(extent / 2 / 0.3))  # forwards and backwards from the middle of each lane
+    width, yaw = rng.uniform(0.25, 0.375, shape), rng.uniform(-turn, turn, shape)
+    length = (lane - gap - width * abs(np.sin(yaw))) / np.cos(yaw)
+    room = width * np.cos(yaw) + length * abs(np.sin(yaw)) + gap
+    x = np.where(abs(lanes) < 2 * lane, PLATFORM / 2 + gap / 2, 0) + room.cumsum(-1) - room / 2
+    x[1] *= -1
+    planks = box(x, lanes, width, length, rng.uniform(-height, height, shape), 0, yaw)
+    platform = box(0, 0, PLATFORM, 4 * lane - gap, 0, 0)
+    return over_holes(extent, np.concatenate([platform, planks[abs(planks[:, 0]) < extent / 2 + 0.3]]), depth)
+
+
+def obstacles(extent: float, rng: Generator, height: float, count: int = 20, lane: float | None = None) -> Tile:
+    """Blocks 0.5 to 1 wide on level ground, clear of the platform. With `lane`, all lie ahead within +-`lane`."""
+    far, clear = extent / 2 - MARGIN, PLATFORM / 2 + 0.5
+    if lane is None:
+        spots = rng.uniform(-far, far, (50 * count, 2))
+        x, y = spots[abs(spots).max(axis=1) >= clear][:count].T
+    else:
+        x, y = rng.uniform(clear, far, count), rng.uniform(-lane, lane, count)
+    blocks = box(x, y, *rng.uniform(0.5, 1.0, (2, len(x))), height, -THICKNESS)
+    return Tile(extent, np.concatenate([slab(extent), blocks]))
+
+
 def vertices(extent: float, spacing: float) -> tuple[np.ndarray, np.ndarray]:
     """The x and y of a height field's vertices, as a column and a row."""
     axis = np.linspace(-extent / 2, extent / 2, round(extent / spacing) + 1)
     return axis[:, None], axis[None, :]
 
 
-def slope(extent: float, gradient: float) -> Tile:
+def slope(extent: float, gradient: float, spacing: float = 0.5) -> Tile:
     """Four faces that rise from the platform at `gradient`, or fall if it is negative."""
-    x, y = vertices(extent, 0.5)
+    x, y = vertices(extent, spacing)
     return Tile(extent, heights=gradient * np.maximum(np.maximum(abs(x), abs(y)) - PLATFORM / 2, 0))
 
 
@@ -108,3 +140,9 @@ def noise(extent: float, rng: Generator, low: float, high: float) -> Tile:
     x, y = vertices(extent, 0.1)
     heights = rng.uniform(low, high, (x.size, y.size)) - (low + high) / 2
     return Tile(extent, heights=heights * (np.maximum(abs(x), abs(y)) > PLATFORM / 2 + 1e-9))
+
+
+def waves(extent: float, amplitude: float, wavelength: float, spacing: float = 0.25) -> Tile:
+    """Waves along x and along y, which add up to +-`amplitude`."""
+    x, y = (2 * np.pi / wavelength * axis for axis in vertices(extent, spacing))
+    return Tile(extent, heights=amplitude / 2 * (np.sin(x) + np.sin(y)))

@@ -35,7 +35,7 @@ class Tile:
         boxes: rows made by `box`.
         heights: [n, n] heights at evenly spaced vertices from edge to edge, indexed [x, y].
         unmapped: boxes that collide but are not in the height grid: the safety floor of warm-up gaps.
-        hole_below: a foot under this height has fallen into a hole.
+        rim: the lowest ground meant for walking on, if the tile has holes.
         start_radius: the robot may start this far from the centre, in x and in y.
     """
 
@@ -43,7 +43,7 @@ class Tile:
     boxes: np.ndarray = field(default_factory=_no_boxes)
     heights: np.ndarray | None = None
     unmapped: np.ndarray = field(default_factory=_no_boxes)
-    hole_below: float = -np.inf
+    rim: float = -np.inf
     start_radius: float = 0.6
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Sequence
 
 import mujoco
@@ -41,6 +42,7 @@ class Physics:
         self.state = np.zeros((count, size))  # time, qpos, qvel
         self.sensors = np.zeros((count, model.nsensordata))
         self.targets = np.zeros((count, self.joints))
+        self.awake = np.ones(count, dtype=bool)  # the others stay as they are, at no cost
         self._states = np.zeros((count, self.substeps, size))
         self._sensors = np.zeros((count, self.substeps, model.nsensordata))
         self._control = np.zeros((count, self.substeps, 0))
@@ -60,13 +62,16 @@ class Physics:
             start = self.joints + 6 * self.torso
             self._control[..., start : start + 3] = torso_force.numpy()[:, None]
         self.state[:, 0] = 0
+        rows: slice | np.ndarray = slice(None) if self.awake.all() else np.flatnonzero(self.awake)
+        models = list(itertools.compress(self.models, self.awake.tolist()))
+        states, sensors = self._states[: len(models)], self._sensors[: len(models)]
         self.pool.rollout(
-            self.models, self.datas, self.state, self._control, control_spec=control_spec, skip_checks=True,
-            nstep=self.substeps, state=self._states, sensordata=self._sensors,
-            chunk_size=max(len(self.models) // (32 * len(self.datas)), 1),
+            models, self.datas, self.state[rows], self._control[rows], control_spec=control_spec, skip_checks=True,
+            nstep=self.substeps, state=states, sensordata=sensors,
+            chunk_size=max(len(models) // (32 * len(self.datas)), 1),
         )  # fmt: skip
-        self.state[:], self.sensors[:] = self._states[:, -1], self._sensors[:, -1]
-        self.state[~(abs(self.state[:, 0] - STEP_DT) < 1e-9)] = np.nan  # MuJoCo gave up on these part way
+        states[~(abs(states[:, -1, 0] - STEP_DT) < 1e-9)] = np.nan  # MuJoCo gave up on these part way
+        self.state[rows], self.sensors[rows] = states[:, -1], sensors[:, -1]
 
     def read(self) -> RobotState:
         values, sensors = torch.from_numpy(self.state).float(), torch.from_numpy(self.sensors).float()

@@ -1,0 +1,86 @@
+"""Recording a policy's footholds, and measuring how well they were predicted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from watchstep.config import STEP_DT, Config, Robots, Seconds, Seed
+from watchstep.errors import InputError
+from watchstep.evaluation.trials import playing
+from watchstep.learning.runs import Run, load
+from watchstep.perception.dataset import MAX_FRAMES, FootholdData, Samples
+from watchstep.perception.fit import foothold_errors
+from watchstep.perception.raibert import raibert_footholds
+from watchstep.settings import convert
+from watchstep.task.curriculum import Course
+from watchstep.terrain import catalog
+
+
+def collect_footholds(
+    run: str | Path | Run = "pretrained", robots: int = 200, seconds: float = 10.0,
+    terrains: str | Sequence[str] = "train", difficulty: float | None = None, seed: int = 0,
+) -> FootholdData:  # fmt: skip
+    """Let a policy walk under random commands, with the noise and pushes of its training, and record it.
+
+    Args:
+        run: whose policy walks.
+        robots: how many walk at once. They are dealt out evenly over the terrains, and reset when they fall.
+        seconds: how long each is recorded.
+        terrains: names from the catalogue; "train" is the paper's mix. Robot i walks `make_tile(its terrain,
+            difficulty, seed)`, which no training run has seen.
+        difficulty: from -1 to 1. By default, that which the run had reached.
+        seed: for the terrain, the commands and the noise.
+    """
+    robots, seconds = convert("robots", robots, Robots), convert("seconds", seconds, Seconds)
+    seed, names = convert("seed", seed, Seed), catalog.resolve(convert("terrains", terrains, tuple[str, ...]))
+    steps = round(seconds / STEP_DT)
+    if robots * steps > MAX_FRAMES:
+        raise InputError(f"robots x seconds gives {robots * steps:,} frames; the limit is {MAX_FRAMES:,}.")
+    run = load(run)
+    difficulty = run.difficulty if difficulty is None else difficulty
+    course = Course.of({name: [catalog.make_tile(name, difficulty, seed)] for name in names}, robots)
+    frames = []
+    with playing(run, run.config.override({"threads": 0}), course, seed) as env:
+        for _ in range(steps):
+            frames.append(env.task.footstep_frame())
+            env.step(run.policy.actor.mean(env.get_observations()["policy"]))
+    return FootholdData.from_frames(frames, course.names)
+
+
+def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -> Tensor:
+    """Raibert's prediction [M, 2, 2] for samples of horizon 2, mirrored as they are."""
+    at = samples.frame, samples.robot
+    side = 1 - 2 * (data.phase[at] >= 0.5).float()[:, None]
+    velocity, command = data.velocity[at].clone(), data.command[at].clone()
+    velocity[:, 1:] *= side
+    command[:, 1:] *= side
+    return raibert_footholds(velocity, command, data.phase[at] % 0.5, gait_period)
+
+
+def prediction_errors(data: FootholdData, samples: Samples, predicted: Tensor, config: Config | None = None) -> pd.DataFrame:
+    """One row for each coming touchdown of each sample, with the error of `predicted` [M, slots, 2].
+
+    `in_patch` says whether the real foothold lay inside a patch, of the size in `config`, around its prediction.
+    `wait_s` is the time until the touchdown. `dx_cm` and `dy_cm` are the real foothold minus the prediction.
+    """
+    seen = (config or Config()).observation
+    snapped = (predicted / seen.resolution).round() * seen.resolution
+    inside = ((samples.footholds - snapped).abs() <= torch.tensor(seen.patch_cells) * seen.resolution / 2).all(-1)
+    row, slot = (samples.observed & (samples.step > 0)).nonzero(as_tuple=True)
+    frame, robot, miss = samples.frame[row], samples.robot[row], 100 * (samples.footholds - predicted)[row, slot]
+    columns = {
+        "robot": robot, "frame": frame, "step": samples.step[row, slot], "phase": data.phase[frame, robot],
+        "wait_s": samples.wait[row, slot] * STEP_DT, "error_cm": 100 * foothold_errors(predicted, samples)[row, slot],
+        "dx_cm": miss[:, 0], "dy_cm": miss[:, 1], "in_patch": inside[row, slot],
+    }  # fmt: skip
+    table = pd.DataFrame({name: values.detach().numpy() for name, values in columns.items()})
+    if data.terrain:
+        names, codes = np.unique(data.terrain, return_inverse=True)
+        table.insert(0, "terrain", pd.Categorical.from_codes(codes[robot.numpy()], names))
+    return table

@@ -1,0 +1,86 @@
+"""From motions to one row per episode, and from rows to the paper's percentages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from watchstep.config import STEP_DT
+from watchstep.frames import rotate
+from watchstep.terrain.shapes import PLATFORM
+
+MIN_SPEED = 0.1
+GRACE_S = 3.0
+CORRIDOR_START, CORRIDOR_LENGTH = PLATFORM / 2, 4.0
+NAMED_TERRAINS = ("stones", "gaps", "pallets")
+
+
+def score_locomotion(
+    xy: np.ndarray, yaw: np.ndarray, command: np.ndarray, fell_at: np.ndarray, seconds: float
+) -> pd.DataFrame:
+    """Score paths `xy` [T, N, 2], one frame per control step, of episodes meant to last `seconds`.
+
+    success = distance along the command / (commanded speed x seconds), within 0 to 1. The command's direction
+    is fixed by the starting `yaw`, so drifting off it costs. Nothing after a fall counts.
+    """
+    speed = np.hypot(command[:, 0], command[:, 1])
+    direction = np.stack(rotate(command[:, 0], command[:, 1], np.cos(yaw), np.sin(yaw)), axis=1)
+    distance = ((_until_fall(xy, fell_at)[-1] - xy[0]) * direction).sum(axis=1) / np.maximum(speed, 1e-9)
+    success = np.clip(distance / np.maximum(speed * seconds, 1e-9), 0, 1)
+    rows = {"vx": command[:, 0], "vy": command[:, 1], "speed": speed, "distance": distance, "success": success}
+    return pd.DataFrame(rows | {"fell": ~np.isnan(fell_at), "fell_at": fell_at})
+
+
+def score_corridor(xy: np.ndarray, command: np.ndarray, fell_at: np.ndarray) -> pd.DataFrame:
+    """success = the share of the 4 m beyond the platform that the base crossed before any fall."""
+    distance = _until_fall(xy, fell_at)[..., 0].max(axis=0) - CORRIDOR_START
+    reached = distance >= CORRIDOR_LENGTH
+    rows = {"speed": command[:, 0], "distance": distance, "success": np.clip(distance / CORRIDOR_LENGTH, 0, 1)}
+    return pd.DataFrame(rows | {"reached": reached, "fell": ~np.isnan(fell_at) & ~reached, "fell_at": fell_at})
+
+
+def _until_fall(xy: np.ndarray, fell_at: np.ndarray) -> np.ndarray:
+    last = np.rint(np.nan_to_num(fell_at / STEP_DT, nan=len(xy))).astype(int)
+    return xy[np.minimum(np.arange(len(xy))[:, None], last), np.arange(xy.shape[1])]
+
+
+def summarise_locomotion(episodes: pd.DataFrame) -> dict[str, Any]:
+    """The authors' protocol drops slow commands and every fall in the first 3 s; `all_falls` drops only the former."""
+    moving = episodes[episodes.speed >= MIN_SPEED]
+
+    def table(rows: pd.DataFrame) -> dict[str, float | None]:
+        groups = {group: rows[rows.group == group] for group in episodes.group.unique()}
+        named = {name: rows[rows.terrain == name] for name in NAMED_TERRAINS if name in set(episodes.terrain)}
+        scores = {name: _percent(part, "success") for name, part in (groups | named).items()}
+        return scores | {f"falls_{group}": _percent(part, "fell") for group, part in groups.items()}
+
+    return {**table(moving[~(moving.fell_at < GRACE_S)]), "all_falls": table(moving)}
+
+
+def summarise_corridor(episodes: pd.DataFrame) -> dict[str, Any]:
+    groups = {"all": episodes} | {group: episodes[episodes.group == group] for group in episodes.group.unique()}
+    scores, reached, fell = ({g: _percent(rows, c) for g, rows in groups.items()} for c in ("success", "reached", "fell"))
+    return {**scores, "reached": reached, "fell": fell}
+
+
+def summarise_footholds(episodes: pd.DataFrame) -> dict[str, Any]:
+    """Means over all labelled frames, as lists by prediction step: overall, then for each group of terrains."""
+
+    def by_step(rows: pd.DataFrame) -> dict[str, list[float | None]]:
+        steps = [rows[(rows.step == step) & (rows.frames > 0)] for step in sorted(episodes.step.unique())]
+        return {
+            column: [round(float(np.average(s[column], weights=s.frames)), 2) if len(s) else None for s in steps]
+            for column in ("error_cm", "in_patch")
+        }
+
+    return {**by_step(episodes), **{group: by_step(episodes[episodes.group == group]) for group in episodes.group.unique()}}
+
+
+def _percent(rows: pd.DataFrame, column: str) -> float | None:
+    """The mean over terrains of each one's mean, so that dropping episodes does not tilt it to the easy ones.
+
+    A terrain that has no episode left is passed over; None means that none has.
+    """
+    return round(100 * float(rows.groupby("terrain")[column].mean().mean()), 2) if len(rows) else None

@@ -1,0 +1,166 @@
+"""`evaluate`: the locomotion, corridor and foothold suites.
+
+Episodes run in rounds, each on newly drawn terrain, so memory does not grow with their number, and the first n
+episodes are the same however many follow.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from watchstep.config import Count, Seed, Threads
+from watchstep.errors import InputError, unknown
+from watchstep.evaluation import scoring
+from watchstep.evaluation.footholds import prediction_errors
+from watchstep.evaluation.trials import Trials, run_trials
+from watchstep.learning.runs import Run, load
+from watchstep.settings import convert
+from watchstep.task.curriculum import Course
+from watchstep.terrain import benchmarks
+from watchstep.terrain.catalog import tile_rng
+from watchstep.terrain.height_map import HeightMap
+from watchstep.terrain.tile import MARGIN, Tile
+
+LOCOMOTION_S, CORRIDOR_S = 10.0, 12.0
+
+
+@dataclass(frozen=True)
+class Round:
+    run: Run
+    episodes: int  # per terrain
+    seed: int
+    threads: int
+    own: HeightMap | None
+
+    def draw(self, name: str, terrains: int, low: list[float], high: list[float]) -> np.ndarray:
+        """Uniform numbers, a row per robot in the order of `Course.of`."""
+        return tile_rng(name, self.seed).uniform(low, high, (self.episodes * terrains, len(low)))
+
+    def trials(self, tiles: Mapping[str, Tile], *settings: Any) -> Trials:
+        return Trials(Course.of({name: [tile] for name, tile in tiles.items()}, self.episodes * len(tiles)), *settings)
+
+    def locomotion_trials(self) -> tuple[Trials, pd.DataFrame]:
+        if self.own:
+            groups, tiles = {"file": "file"}, {"file": self.own.tile(benchmarks.LOCOMOTION_SIZE + 2 * MARGIN)}
+        else:
+            groups = benchmarks.group_of(benchmarks.LOCOMOTION)
+            tiles = {name: benchmarks.locomotion_tile(name, self.seed) for name in groups}
+        drawn = self.draw("locomotion", len(tiles), [-1.5, -1.5, -np.pi, -1, -0.5, 0], [1.5, 1.5, np.pi, 1, 0.5, 0])
+        trials = self.trials(tiles, drawn[:, :3], drawn[:, 3:], LOCOMOTION_S)
+        labels = pd.DataFrame({"terrain": trials.course.names})
+        return trials, labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
+
+
+def _locomotion(this: Round) -> pd.DataFrame:
+    trials, labels = this.locomotion_trials()
+    motion = run_trials(this.run, trials, this.threads)
+    return labels.join(scoring.score_locomotion(motion.xy, trials.start[:, 2], trials.command, motion.fell_at, LOCOMOTION_S))
+
+
+def _corridor(this: Round) -> pd.DataFrame:
+    groups = benchmarks.group_of(benchmarks.FLOORS)
+    pairs = [(floor, wall) for floor in groups for wall in benchmarks.WALLS]
+    tiles = {f"{floor}/{wall}": benchmarks.corridor_tile(floor, wall, this.seed) for floor, wall in pairs}
+    drawn = this.draw("corridor", len(tiles), [0.0, -0.1, 0, 0.5, 0, 0], [0.5, 0.1, 0, 1.0, 0, 0])
+    trials = this.trials(tiles, drawn[:, :3], drawn[:, 3:], CORRIDOR_S, scoring.CORRIDOR_START + scoring.CORRIDOR_LENGTH)
+    motion = run_trials(this.run, trials, this.threads)
+    labels = pd.DataFrame(pairs * this.episodes, columns=["terrain", "wall"])
+    labels = labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
+    return labels.join(scoring.score_corridor(motion.xy, trials.command, motion.fell_at))
+
+
+def _footholds(this: Round) -> pd.DataFrame:
+    view = this.run.policy.observer.view
+    horizon = view.fpm.horizon if view.fpm is not None else 2
+    trials, labels = this.locomotion_trials()
+    motion = run_trials(this.run, trials, this.threads, record=True)
+    assert motion.data is not None and motion.predicted is not None
+    samples = motion.data.samples(horizon)
+    errors = prediction_errors(motion.data, samples, motion.predicted[samples.frame, samples.robot], this.run.config)
+    means = errors.groupby(["robot", "step"]).agg(
+        frames=("error_cm", "size"), error_cm=("error_cm", "mean"), in_patch=("in_patch", "mean")
+    )
+    means = means.reindex(pd.MultiIndex.from_product([labels.index, range(1, horizon + 1)], names=["robot", "step"]))
+    means = means.assign(frames=means.frames.fillna(0).astype(int), in_patch=100 * means.in_patch)
+    return labels.join(means.reset_index("step")).reset_index(drop=True)
+
+
+@dataclass(frozen=True)
+class Suite:
+    play: Callable[[Round], pd.DataFrame]
+    summarise: Callable[[pd.DataFrame], dict[str, Any]]
+    per_round: int  # episodes per terrain, as are the next two
+    default: int
+    paper: int
+
+
+SUITES = {
+    "locomotion": Suite(_locomotion, scoring.summarise_locomotion, per_round=40, default=80, paper=800),
+    "corridor": Suite(_corridor, scoring.summarise_corridor, per_round=12, default=24, paper=192),
+    "footholds": Suite(_footholds, scoring.summarise_footholds, per_round=20, default=20, paper=800),
+}
+
+
+class Scores(dict[str, Any]):
+    """A suite's summary, as `watchstep evaluate --json` prints it. `episodes` holds the rows behind it."""
+
+    episodes: pd.DataFrame
+
+
+def episode_count(suite: str, episodes: int | str | None) -> int:
+    """Resolve a number of episodes per terrain, None for the default, or the word `paper`."""
+    if suite not in SUITES:
+        raise unknown("suite", suite, SUITES)
+    if episodes is None:
+        return SUITES[suite].default
+    return SUITES[suite].paper if str(episodes).lower() == "paper" else convert("episodes", episodes, Count)
+
+
+def predicts_footholds(run: Run) -> bool:
+    return run.policy.observer.view.count == 2
+
+
+def episodes_path(run: Run, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None) -> Path:
+    """Where a run keeps an evaluation's rows. Evaluations that differ never share a name."""
+    own = f"_terrain{zlib.crc32(terrain.heights.tobytes() + repr(terrain.cell_size).encode()):08x}" if terrain else ""
+    return run.folder / "evaluation" / f"{suite}_{run.env_steps}steps_{episodes}episodes_seed{seed}{own}.csv"
+
+
+def evaluate(
+    run: str | Path | Run = "pretrained", suite: str = "locomotion", episodes: int | str | None = None, *,
+    seed: int = 0, terrain: HeightMap | None = None, threads: int = 0, progress: bool = False,
+) -> Scores:  # fmt: skip
+    """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
+
+    Args:
+        run: whose policy to test.
+        suite: `locomotion`, `corridor` or `footholds`.
+        episodes: how many per terrain, or "paper" for the paper's count.
+        seed: for the terrain, the starts and the commands. Runs given the same seed face the same episodes.
+        terrain: your own, in place of the 13 of the locomotion and foothold suites. Robots start near its middle.
+        threads: 0 for every core.
+        progress: whether to show a progress bar.
+    """
+    suite = str(suite).strip().lower()
+    count, seed = episode_count(suite, episodes), convert("seed", seed, Seed)
+    threads, chosen, run = convert("threads", threads, Threads), SUITES[suite], load(run)
+    if terrain and suite == "corridor":
+        raise InputError("A terrain of your own works with the locomotion and footholds suites, not with corridor.")
+    if suite == "footholds" and not predicts_footholds(run):
+        raise InputError(f"The method {run.config.perception!r} predicts no footholds. Use another suite.")
+    rounds, size = [], chosen.per_round * (10 if terrain else 1)
+    for done in tqdm(range(0, count, size), desc=suite, unit="round", disable=not progress):
+        rows = chosen.play(Round(run, min(size, count - done), (seed << 20) + done // size, threads, terrain))
+        rounds.append(rows.assign(episode=rows.episode + done))
+    table = pd.concat(rounds, ignore_index=True)
+    scores = Scores(chosen.summarise(table))
+    scores.episodes = table
+    return scores

@@ -1,0 +1,108 @@
+"""Tables of text, as spreadsheets save them and as they will open them."""
+
+from __future__ import annotations
+
+import csv
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from watchstep.errors import InputError
+from watchstep.files import write_atomically
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
+
+
+class Table(NamedTuple):
+    header: list[str]  # the last line of text above the numbers; empty if there is none
+    values: np.ndarray  # [rows, columns]; NaN where a cell is empty
+
+
+def read_numbers(path: Path) -> Table:
+    """Read numbers separated by commas, semicolons, tabs or spaces, below any title and header lines.
+
+    Empty rows, empty columns at either side and `#` comments are passed over. Where commas do not separate the
+    cells they are decimal marks.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    lines = {n: line for n, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"') and line.lstrip('" ')[:2] != "# "}
+    separator = _separator(list(lines.values()))
+    header: list[str] = []
+    rows: dict[int, list[float]] = {}
+    for number, line in lines.items():
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else line.split()
+        values = _numbers(cells, decimal_comma=separator != ",")
+        if None not in values:
+            rows[number] = [value for value in values if value is not None]
+        elif rows or sum(value is not None and value == value for value in values) > len(values) / 2:
+            column = values.index(None)
+            raise InputError(f"{path}, line {number}, column {column + 1}: {cells[column][:40]!r} is not a number.")
+        else:
+            header = [cell.strip() for cell in cells]
+    if not rows:
+        raise InputError(f"{path} holds no rows of numbers.")
+    widths = {number: len(row) for number, row in rows.items()}
+    first = next(iter(widths))
+    for number, width in widths.items():
+        if width != widths[first]:
+            raise InputError(f"{path}: line {number} has {width} cells, but line {first} has {widths[first]}.")
+    table = np.array(list(rows.values()))
+    used = np.flatnonzero(~np.isnan(table).all(axis=0))
+    span = slice(used[0], used[-1] + 1) if len(used) else slice(None)
+    return Table(header[span], table[:, span])
+
+
+def _separator(lines: list[str]) -> str | None:
+    """The separator of the lower rows, which are below any title; None for spaces."""
+    sample = [re.sub(r'"[^"]*"', "0", line).strip(" ") for line in lines[len(lines) // 2 :][:20]]
+    if sample and all(re.fullmatch(r"-?\d+(,\d+)?( +-?\d+(,\d+)?)+", line) for line in sample):
+        return None
+    return next((mark for mark in ";\t|," if sample and all(mark in line for line in sample)), None)
+
+
+def _numbers(cells: list[str], decimal_comma: bool) -> list[float | None]:
+    try:
+        return list(map(float, cells))
+    except ValueError:
+        return [_number(cell, decimal_comma) for cell in cells]
+
+
+def _number(cell: str, decimal_comma: bool) -> float | None:
+    text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if decimal_comma or not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # quoted, "1,250" could be either
+        text = text.replace(",", ".")
+    try:
+        return np.nan if text in MISSING else float(text)
+    except ValueError:
+        return None
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> Path:
+    """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = frame.copy()
+    for column in frame.select_dtypes(exclude=["number", "bool"]):
+        safe[column] = frame[column].map(lambda cell: FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell)
+    write_atomically(path, safe.to_csv(index=False, float_format="%.6g", lineterminator="\n").encode())
+    return path
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Read what `write_table` wrote."""
+    import pandas as pd
+
+    try:
+        frame = pd.read_csv(path, encoding="utf-8-sig", keep_default_na=False, na_values=[""])
+    except ValueError as error:
+        raise InputError(f"{path} is not a table that watchstep wrote: {error}") from None
+    for column in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[column] = frame[column].map(lambda cell: cell.removeprefix("'") if isinstance(cell, str) else cell)
+    return frame

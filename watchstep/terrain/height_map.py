@@ -1,0 +1,155 @@
+"""Users' own terrain, from an image or a table of heights.
+
+The file is read as a picture taken from above: x runs to the right, and y up, so the first row has the largest y.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image
+from scipy import ndimage
+
+from watchstep.config import TerrainConfig
+from watchstep.errors import InputError, check_range
+from watchstep.tables import read_numbers
+from watchstep.terrain.catalog import TILE_SIZE, Terrain, ramp
+from watchstep.terrain.shapes import vertices
+from watchstep.terrain.tile import MARGIN, Tile
+
+MAX_CELLS = 4096 * 4096
+MAX_TEXT_BYTES = 64 << 20
+MAX_RELIEF = 50.0
+FINEST = 0.04
+"""Finer cells than this are interpolated: collisions cost in proportion to the cells under a foot."""
+
+
+@dataclass(frozen=True)
+class HeightMap:
+    heights: np.ndarray  # [x, y], in metres
+    cell_size: float
+
+    @classmethod
+    def read(cls, path: str | Path, cell_size: float, height_scale: float, black_is_unknown: bool = False) -> HeightMap:
+        """Read a PNG, NPY or CSV file. Unknown cells (empty, NaN or transparent) take the nearest known height.
+
+        Args:
+            path: the file.
+            cell_size: metres from one cell to the next.
+            height_scale: metres per unit in a table (1 for metres, 0.01 for cm), or from black to white in an image.
+            black_is_unknown: whether an image's black pixels are unknown rather than the lowest ground.
+        """
+        path = Path(path).expanduser()
+        if not cell_size or not height_scale:
+            raise InputError(f"State the scale of {path}: its cell_size and its height_scale, both in metres.")
+        check_range("cell_size", cell_size, 0.001, 10)
+        check_range("height_scale", height_scale, 1e-6, 1000)
+        if not path.is_file():
+            raise InputError(f"There is no terrain file at {path}.")
+        match path.suffix.lower():
+            case ".png":
+                values = _read_image(path, black_is_unknown)
+            case ".npy":
+                values = _read_array(path)
+            case ".csv" | ".tsv" | ".txt":
+                values = _read_table(path)
+            case _:
+                raise InputError(f"{path} is not a .png, .npy or .csv file.")
+        _check_shape(path, values.shape)
+        missing = np.isnan(values)
+        if missing.all() or np.isinf(values).any():
+            raise InputError(f"{path} holds {'no heights' if missing.all() else 'an infinite height'}.")
+        if missing.any():
+            values = values[tuple(ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True))]
+        heights = np.ascontiguousarray(values[::-1].T * height_scale, dtype=np.float32)
+        if np.ptp(heights) > MAX_RELIEF:
+            raise InputError(
+                f"{path} spans {np.ptp(heights):.0f} m of height; the limit is {MAX_RELIEF:.0f} m. Check height_scale, "
+                "and leave unknown cells empty rather than marking them with a number such as -9999."
+            )
+        return cls(heights, cell_size)
+
+    @classmethod
+    def from_config(cls, terrain: TerrainConfig) -> HeightMap:
+        return cls.read(terrain.file, terrain.cell_size, terrain.height_scale, terrain.black_is_unknown)
+
+    @property
+    def size(self) -> np.ndarray:
+        """Metres along x and y."""
+        return np.array(self.heights.shape) * self.cell_size
+
+    def tile(self, extent: float | None = None, centre: tuple[float, float] = (0, 0), scale: float = 1.0) -> Tile:
+        """Cut a square around `centre`, measured from the map's middle. Past the map's edge the ground runs on level."""
+        extent = extent or float(np.clip(np.ceil(self.size.max()), TILE_SIZE, 60)) + 2 * MARGIN
+        axes = np.broadcast_arrays(*vertices(extent, min(max(self.cell_size, FINEST), 0.5)))
+        at = [(axis + c) / self.cell_size + (n - 1) / 2 for axis, c, n in zip(axes, centre, self.heights.shape, strict=True)]
+        heights = ndimage.map_coordinates(self.heights, at, order=1, mode="nearest")
+        return Tile(extent, heights=scale * (heights - heights[len(heights) // 2, len(heights) // 2]))
+
+    def terrain(self) -> Terrain:
+        """For training: squares cut at random, with heights that grow to their true size at the top level."""
+
+        def build(extent: float, difficulty: float, rng: Generator) -> Tile:
+            x, y = rng.uniform(-1, 1, 2) * np.maximum(self.size - TILE_SIZE, 0) / 2
+            return self.tile(extent, (x, y), ramp(difficulty, 0.05, 0.4, 1.0))
+
+        return Terrain(build)
+
+
+def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or min(shape) < 2:
+        raise InputError(f"{path} must be a grid of at least 2 x 2 heights; its shape is {shape}.")
+    if shape[0] * shape[1] > MAX_CELLS:
+        raise InputError(f"{path} has {shape[0]} x {shape[1]} cells; the limit is 4096 x 4096.")
+
+
+def _read_image(path: Path, black_is_unknown: bool) -> np.ndarray:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as image:
+            _check_shape(path, image.size)
+            if image.mode.startswith("I"):  # 16 bits
+                values = np.asarray(image) / 65535
+            else:
+                pixels = np.asarray(image.convert("RGBA"))
+                if np.ptp(pixels[..., :3], axis=-1)[pixels[..., 3] > 0].max(initial=0) > 2:
+                    raise InputError(f"{path} is in colour, so its heights are ambiguous. Save it in shades of grey.")
+                values = np.where(pixels[..., 3] > 0, pixels[..., 1] / 255, np.nan)
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} has too many cells; the limit is 4096 x 4096.") from None
+    except (OSError, SyntaxError) as error:
+        raise InputError(f"{path} is truncated, damaged or not an image: {error}") from None
+    return np.where(values == 0, np.nan, values) if black_is_unknown else values
+
+
+def _read_array(path: Path) -> np.ndarray:
+    try:
+        values = np.lib.format.open_memmap(path, mode="r").squeeze()
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path} is truncated, damaged or not an array of numbers: {error}") from None
+    _check_shape(path, values.shape)
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{path} holds {values.dtype}, not numbers.")
+    return np.array(values, dtype=float)
+
+
+def _read_table(path: Path) -> np.ndarray:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the {MAX_TEXT_BYTES >> 20} MB limit for a table. Save it as NPY.")
+    values = read_numbers(path).values
+    for name, grid in (("row", values), ("column", values.T)):
+        if len(grid) > 1 and _are_labels(grid[0], grid[1]):
+            raise InputError(f"The first {name} of {path} looks like labels, not heights. Save the heights alone.")
+    return values
+
+
+def _are_labels(edge: np.ndarray, beside: np.ndarray) -> bool:
+    """Whether a grid's edge counts evenly, as an index or a coordinate does, while the heights beside it do not."""
+    steps = np.diff(edge[1:])
+    if len(steps) < 1 or not steps[0] or not np.allclose(steps, steps[0], rtol=1e-3):
+        return False
+    counts = steps[0] == 1 or np.isnan(edge[0])
+    return bool(counts and not np.allclose(np.diff(beside[1:]), steps, rtol=0.2))
