@@ -22,6 +22,8 @@ Share = Annotated[float, Within(0, 1)]
 Size = Annotated[float, Within(0, 100)]
 Weight = Annotated[float, Within(-10_000, 10_000)]
 Seconds = Annotated[float, Within(0.1, 3600)]
+Speed = Annotated[float, Within(0, 3)]
+Difficulty = Annotated[float, Within(-1, 1)]
 Count = Annotated[int, Within(1, 100_000)]
 Robots = Annotated[int, Within(1, MAX_ROBOTS)]
 Seed = Annotated[int, Within(0, 2**31 - 1)]
@@ -39,6 +41,7 @@ class RobotConfig(Settings):
     driven: Literal["legs", "all"] = "legs"  # the other joints hold the default pose
     motors: Literal["lab", "paper"] = "lab"  # default pose, gains and action scale: see robot/g1.py
     substeps: Annotated[int, Within(2, 40)] = 2  # physics steps per control step
+    step_lift: Share = 0.5  # radians by which the gait clock itself bends the swinging knee; the action adds to it
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,16 @@ class TerrainConfig(Settings):
 
 @dataclass(frozen=True)
 class CommandConfig(Settings):
-    max_vx: Annotated[float, Within(0, 3)] = 1.0
-    max_vy: Annotated[float, Within(0, 3)] = 0.5
-    max_yaw_rate: Annotated[float, Within(0, 3)] = 1.0
+    max_vx: Speed = 1.0
+    max_vy: Speed = 0.5
+    max_yaw_rate: Speed = 1.0
     heading_gain: Size = 0.5
     hold_s: Seconds = 7.0
     stand: Share = 0.08
     turn: Share = 0.06  # on the spot
     forward: Share = 0.25  # straight ahead, holding the heading
     hurry: Share = 0.75  # of the commands slower than `hurry_speed`, those sped up to it
-    hurry_speed: Annotated[float, Within(0, 3)] = 0.48
+    hurry_speed: Speed = 0.48
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class RewardConfig(Settings):
     track_velocity: Weight = 2.0
     track_yaw_rate: Weight = 0.7
     progress: Weight = 1.5
+    turning: Weight = 2.0
     stand_pose: Weight = 0.8
     upright: Weight = 0.0
     gait: Weight = 0.5
@@ -105,7 +109,7 @@ class RewardConfig(Settings):
     body_contact: Weight = 0.0
     termination: Weight = 0.0
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
-    yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.4
+    yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8
     floor_at_zero: bool = True  # so that falling never beats carrying on
 
 
@@ -170,11 +174,11 @@ class PpoConfig(Settings):
     epochs: Annotated[int, Within(1, 100)] = 4
     minibatches: Annotated[int, Within(1, 256)] = 4
     learning_rate: Rate = 1e-3
-    desired_kl: Rate = 0.02
-    gamma: Share = 0.985
-    lam: Share = 0.95
+    desired_kl: Rate = 0.03
+    gamma: Share = 0.98
+    lam: Share = 0.9
     clip: Share = 0.2
-    entropy: Share = 0.004
+    entropy: Share = 0.005
     initial_std: Annotated[float, Within(0.01, 10)] = 0.5
     optimizer: Literal["muon", "adam"] = "muon"
     mirror_augmentation: bool = False
@@ -264,7 +268,7 @@ NO_REWARDS = {name: 0.0 for name, hint in RewardConfig.__annotations__.items() i
 # fmt: off
 PAPER: dict[str, Any] = {
     "steps": 8192 * 24 * 40_000,
-    "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4},
+    "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4, "step_lift": 0.0},
     "terrain": {"warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
     "commands": {"hold_s": 10.0, "stand": 0.02, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
     "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0, "hole_depth": 100.0},
@@ -289,7 +293,7 @@ PAPER: dict[str, Any] = {
     "fpm": {"refit_every": 500, "samples": 500_000, "cosine_decay": False, "noise_free": True},
     "ppo": {
         "robots": 8192, "rollout_steps": 24, "hidden": (512, 256, 128), "epochs": 5, "desired_kl": 0.01,
-        "gamma": 0.99, "entropy": 0.005, "initial_std": 1.0, "activation": "elu", "optimizer": "adam",
+        "gamma": 0.99, "lam": 0.95, "entropy": 0.005, "initial_std": 1.0, "activation": "elu", "optimizer": "adam",
         "mirror_augmentation": True,
     },
 }

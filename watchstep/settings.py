@@ -39,7 +39,9 @@ class Settings:
         """Return a copy with `changes`, given as `{"ppo.robots": 64}` or `{"ppo": {"robots": 64}}`."""
         valid = self.flat()
         flat = dict(flatten(changes))
-        for key in flat.keys() - valid.keys():
+        for key, value in flat.items():
+            if key in valid or (value in ("", None) and isinstance(getattr(self, key, None), Settings)):
+                continue  # the second is a section's heading with nothing under it
             same_name = [known for known in valid if known.endswith("." + key)]
             raise unknown("setting", key, same_name or valid)
         return self._replace(flat, prefix="")
@@ -90,8 +92,10 @@ def convert(key: str, value: Any, hint: Any) -> Any:
         value = words[str(value).strip().lower()]
     elif hint in (int, float):
         value = _convert_number(key, value, hint)
+    elif hint is str and isinstance(value, Path | int | float):  # papermill reads a folder called 2027 as a number
+        value = str(value)
     elif not isinstance(value, hint):
-        raise InputError(f"{key} must be {'text' if hint is str else hint.__name__}; got {value!r}.")
+        raise InputError(f"{key} must be {'text' if hint is str else 'a ' + hint.__name__}; got {value!r}.")
     return value
 
 

@@ -100,7 +100,7 @@ def read_table(path: Path) -> pd.DataFrame:
     import pandas as pd
 
     try:
-        frame = pd.read_csv(path, encoding="utf-8-sig", keep_default_na=False, na_values=[""])
+        frame = pd.read_csv(path, encoding="utf-8-sig", keep_default_na=False, na_values=[""], dtype={"run": str})
     except ValueError as error:
         raise InputError(f"{path} is not a table that watchstep wrote: {error}") from None
     for column in frame.select_dtypes(exclude=["number", "bool"]):

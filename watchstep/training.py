@@ -49,9 +49,9 @@ def train(
     """
     folder = Path(out).expanduser()
     if not folder.is_dir():
-        _plan(folder, config, resume, overrides)  # refuse bad input before the folder is made
+        plan(folder, config, resume, overrides)  # refuse bad input before the folder is made
     with _exclusive(folder):
-        config, saved, height_map = _plan(folder, config, resume, overrides)
+        config, saved, height_map = plan(folder, config, resume, overrides)
         if saved is None or saved["env_steps"] < config.steps or not (folder / "config.yaml").exists():
             with start_learner(config, height_map) as learner:
                 if saved is not None:
@@ -75,14 +75,8 @@ def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterat
             yield Learner(env, policy)
 
 
-def check_names(config: Config) -> None:
-    """Refuse a method or a terrain that is not registered."""
-    views.method(config.perception)
-    catalog.resolve([name for name in config.terrain.kinds if name.lower() != "file"])
-
-
-def _plan(
-    folder: Path, config: Config | None, resume: bool, overrides: Mapping[str, Any]
+def plan(
+    folder: Path, config: Config | None, resume: bool, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Config, dict[str, Any] | None, HeightMap | None]:
     """Return the settings to train with, the checkpoint to continue from, and the user's terrain."""
     if folder.exists() and not folder.is_dir():
@@ -100,8 +94,9 @@ def _plan(
     stored = Config().override(saved["config"]) if saved else None
     if config is None and (folder / "config.yaml").exists():
         config = Config.load(folder / "config.yaml")
-    config = (config or stored or Config()).override(overrides)
-    check_names(config)
+    config = (config or stored or Config()).override(overrides or {})
+    views.method(config.perception)
+    catalog.resolve([name for name in config.terrain.kinds if name.lower() != "file"])
     if saved and stored:
         if "env" not in saved:
             raise InputError(f"{folder} holds a published policy, without the state that --resume needs.")

@@ -50,7 +50,7 @@ def collect_footholds(
         for _ in range(steps):
             frames.append(env.task.footstep_frame())
             env.step(run.policy.actor.mean(env.get_observations()["policy"]))
-    return FootholdData.from_frames(frames, course.names)
+    return FootholdData.from_frames(frames, terrain=tuple(course.names), difficulty=difficulty, seed=seed)
 
 
 def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -> Tensor:

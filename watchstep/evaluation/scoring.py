@@ -47,8 +47,14 @@ def _until_fall(xy: np.ndarray, fell_at: np.ndarray) -> np.ndarray:
 
 
 def summarise_locomotion(episodes: pd.DataFrame) -> dict[str, Any]:
-    """The authors' protocol drops slow commands and every fall in the first 3 s; `all_falls` drops only the former."""
+    """The authors' protocol drops slow commands and every fall in the first 3 s; `all_falls` drops only the former.
+
+    A terrain on which every robot fell that early scores 0, with 100% falls: it does not vanish from the mean.
+    """
     moving = episodes[episodes.speed >= MIN_SPEED]
+    early = moving.fell_at < GRACE_S
+    hopeless = early.groupby(moving.terrain).transform("all")
+    by_protocol = moving.assign(success=moving.success.where(~early, 0.0))[~early | hopeless]
 
     def table(rows: pd.DataFrame) -> dict[str, float | None]:
         groups = {group: rows[rows.group == group] for group in episodes.group.unique()}
@@ -56,7 +62,7 @@ def summarise_locomotion(episodes: pd.DataFrame) -> dict[str, Any]:
         scores = {name: _percent(part, "success") for name, part in (groups | named).items()}
         return scores | {f"falls_{group}": _percent(part, "fell") for group, part in groups.items()}
 
-    return {**table(moving[~(moving.fell_at < GRACE_S)]), "all_falls": table(moving)}
+    return {**table(by_protocol), "all_falls": table(moving)}
 
 
 def summarise_corridor(episodes: pd.DataFrame) -> dict[str, Any]:
@@ -79,8 +85,5 @@ def summarise_footholds(episodes: pd.DataFrame) -> dict[str, Any]:
 
 
 def _percent(rows: pd.DataFrame, column: str) -> float | None:
-    """The mean over terrains of each one's mean, so that dropping episodes does not tilt it to the easy ones.
-
-    A terrain that has no episode left is passed over; None means that none has.
-    """
+    """The mean over terrains of each one's mean, so that dropping episodes does not tilt it to the easy ones."""
     return round(100 * float(rows.groupby("terrain")[column].mean().mean()), 2) if len(rows) else None

@@ -83,4 +83,4 @@ def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False)
             seen = env.observe(moved=False)["policy"]
     if not record:
         return Motion(np.stack(path), fell_at)
-    return Motion(np.stack(path), fell_at, FootholdData.from_frames(frames, trials.course.names), torch.stack(predicted))
+    return Motion(np.stack(path), fell_at, FootholdData.from_frames(frames), torch.stack(predicted))

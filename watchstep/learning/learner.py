@@ -42,7 +42,22 @@ class Learner:
 
     def iterate(self) -> dict[str, float]:
         """Collect one rollout, update, and return the iteration's row of metrics."""
-        started, env, ppo = time.perf_counter(), self.env, self.ppo
+        started, ppo = time.perf_counter(), self.ppo
+        row = self.collect()
+        with torch.enable_grad():
+            row |= ppo.update()
+        self.wall_s += time.perf_counter() - started
+        return row | {
+            "iteration": ppo.iteration,
+            "env_steps": self.env_steps,
+            "wall_s": self.wall_s,
+            "action_std": ppo.actor.output_std[0].mean().item(),
+            "learning_rate": ppo.learning_rate,
+        }
+
+    def collect(self) -> dict[str, float]:
+        """Fill PPO's storage with one rollout, and return what happened in it."""
+        env, ppo = self.env, self.ppo
         rewards, terms, lengths, falls, exploded = [], [], [], 0, 0
         # Between physics steps torch has only small tensors, and its idle threads would spin on the physics' cores.
         with torch.no_grad(), torch_threads(1):
@@ -60,22 +75,13 @@ class Learner:
                 falls += int(self.task.fell.sum())
                 exploded += extras["exploded"]
             ppo.compute_returns(observations)
-        with torch.enable_grad():
-            report = ppo.update()
-        self.wall_s += time.perf_counter() - started
         episodes = torch.cat(lengths)
         return {
-            "iteration": ppo.iteration,
-            "env_steps": self.env_steps,
-            "wall_s": self.wall_s,
             "mean_reward": torch.stack(rewards).mean().item() / STEP_DT,
             "terrain_level": self.task.course.mean_level().item(),
             "episode_s": episodes.mean().item() * STEP_DT,
             "fall_rate": falls / len(episodes) if len(episodes) else float("nan"),
             "exploded": exploded,
-            "action_std": ppo.actor.output_std[0].mean().item(),
-            "learning_rate": ppo.learning_rate,
-            **report,
             **{f"level/{name}": level for name, level in self._levels().items()},
             **{f"reward/{n}": v for n, v in zip(self.task.terms, torch.stack(terms).mean(0).tolist(), strict=True)},
         }

@@ -44,7 +44,9 @@ class Network(MLPModel):
         if self.distribution is None or not stochastic_output:
             return mean
         self.distribution.update(mean)
-        return mean if torch.is_grad_enabled() else self.distribution.sample()  # PPO's update discards the sample
+        if torch.is_grad_enabled():  # PPO's update would discard the sample
+            return mean
+        return mean.addcmul(self.distribution.std, torch.randn_like(mean))
 
     def hidden_matrices(self) -> list[Tensor]:
         return [layer.weight for layer in list(self.mlp)[:-1] if isinstance(layer, nn.Linear)]
@@ -76,5 +78,6 @@ class Policy(nn.Module):
         seen = self.observer(readings, heights, tick, state[:, 1:])
         action = self.actor.mean(seen.actor)
         action = body.unmirror(torch.where(action.isfinite(), action, 0.0), tick)
-        next_state = torch.cat([body.advance(tick, command)[:, None], action], dim=1)
-        return body.joint_targets(action), self.observer.true_footholds(seen.footholds, tick), next_state
+        next_tick = body.advance(tick, command)
+        next_state = torch.cat([next_tick[:, None], action], dim=1)
+        return body.joint_targets(action, next_tick), self.observer.true_footholds(seen.footholds, tick), next_state

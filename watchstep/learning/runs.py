@@ -26,6 +26,14 @@ KEEP_CHECKPOINTS = 3
 POLICY_KEYS = ("format_version", "config", "iteration", "env_steps", "terrain_level", "actor_state_dict", "fpm_state_dict")
 
 
+class DamagedCheckpoint(InputError):
+    """The file is there, but is not a checkpoint that can be read safely."""
+
+
+def folder_of(run: str | Path) -> Path:
+    return PRETRAINED if run == "pretrained" else Path(run).expanduser()
+
+
 def checkpoints(folder: Path) -> list[Path]:
     """The folder's checkpoints, oldest first."""
     found = [path for path in folder.glob("model_*.pt") if re.fullmatch(r"model_\d+", path.stem)]
@@ -49,12 +57,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise InputError(f"{path} holds objects other than tensors, which could run code. It was not loaded.") from None
+        raise DamagedCheckpoint(f"{path} holds objects other than tensors, which could run code. It was not loaded.") from None
     except (zipfile.BadZipFile, RuntimeError, EOFError):
-        raise InputError(f"{path} is truncated, damaged or not a checkpoint.") from None
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.") from None
     check_format(path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
     if not isinstance(content.get("config"), dict):
-        raise InputError(f"{path} is damaged: it holds no settings.")
+        raise DamagedCheckpoint(f"{path} is damaged: it holds no settings.")
     return content
 
 
@@ -113,7 +121,7 @@ def load(run: str | Path | Run = "pretrained") -> Run:
     """Open a run folder's newest checkpoint, one checkpoint file, or the `pretrained` run in the package."""
     if isinstance(run, Run):
         return run
-    path = PRETRAINED if run == "pretrained" else Path(run).expanduser()
+    path = folder_of(run)
     found = [path] if path.is_file() else checkpoints(path)
     if not found:
         raise InputError(f"There is no run at {run}. Give a folder made by `watchstep train`, or the word pretrained.")
@@ -128,4 +136,4 @@ def load(run: str | Path | Run = "pretrained") -> Run:
         progress = (content[key] for key in ("iteration", "env_steps", "terrain_level"))
         return Run(found[-1].parent, config, policy.requires_grad_(False).eval(), *progress)
     except (KeyError, RuntimeError, TypeError) as error:
-        raise InputError(f"{found[-1]} does not hold the networks that its settings describe: {error}") from None
+        raise DamagedCheckpoint(f"{found[-1]} does not hold the networks that its settings describe: {error}") from None

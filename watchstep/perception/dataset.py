@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from watchstep.errors import InputError, check_format
 from watchstep.files import write_atomically
 from watchstep.frames import rotate
 from watchstep.perception.labels import find_touchdowns, label_touchdowns
+from watchstep.terrain.catalog import make_tile
+from watchstep.terrain.tile import Tile
 
 FORMAT_VERSION = 1
 MAX_FRAMES = 4_000_000
@@ -64,10 +66,16 @@ class FootholdData:
     phase: Tensor  # [T, N], of the gait clock, in [0, 1); 0 without a clock. From 0.5 on, `inputs` is mirrored
     first: Tensor  # [T, N], whether the frame opens an episode
     terrain: tuple[str, ...] = ()  # each robot's, if known
+    difficulty: float = 0.0  # with `seed`, what `make_tile` needs to build that terrain again
+    seed: int = 0
 
     @classmethod
-    def from_frames(cls, frames: Sequence[Mapping[str, Tensor]], terrain: Sequence[str] = ()) -> FootholdData:
-        return cls(**{key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}, terrain=tuple(terrain))
+    def from_frames(cls, frames: Sequence[Mapping[str, Tensor]], **ground: Any) -> FootholdData:
+        return cls(**{key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}, **ground)
+
+    def tile(self, robot: int) -> Tile:
+        """The ground that a robot walked on."""
+        return make_tile(self.terrain[robot], self.difficulty, self.seed)
 
     def touchdowns(self) -> Tensor:
         return find_touchdowns(self.contact, self.first)
@@ -90,16 +98,17 @@ class FootholdData:
 
     def save(self, path: str | Path) -> Path:
         """Write an NPZ file with one array per field."""
-        arrays = {name: getattr(self, name).cpu().numpy() for name in _TENSORS}
-        content = io.BytesIO()
-        np.savez(content, format_version=FORMAT_VERSION, terrain=np.array(self.terrain, dtype=str), **arrays)
-        write_atomically(Path(path), content.getbuffer())
-        return Path(path)
+        path, content = Path(path).expanduser(), io.BytesIO()
+        arrays: dict[str, Any] = {name: np.asarray(value) for name, value in vars(self).items()}
+        np.savez(content, format_version=FORMAT_VERSION, **arrays)
+        write_atomically(path, content.getbuffer())
+        return path
 
     @classmethod
     def load(cls, path: str | Path) -> FootholdData:
         """Read what `save` wrote. Nothing in the file is run."""
-        if not Path(path).is_file():
+        path = Path(path).expanduser()
+        if not path.is_file():
             raise InputError(f"There is no foothold data set at {path}.")
         try:
             with zipfile.ZipFile(path) as archive:
@@ -109,7 +118,7 @@ class FootholdData:
             with np.load(path, allow_pickle=False) as file:
                 check_format(path, file["format_version"].item() if "format_version" in file else None, FORMAT_VERSION)
                 tensors = {name: torch.from_numpy(file[name]) for name in _TENSORS}
-                terrain = tuple(file["terrain"].tolist())
+                terrain, difficulty, seed = (file[name].tolist() for name in ("terrain", "difficulty", "seed"))
         except InputError:
             raise
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
@@ -117,7 +126,7 @@ class FootholdData:
         for name, tensor in tensors.items():
             if tensor.shape[:2] != tensors["first"].shape or not tensor.isfinite().all():
                 raise InputError(f"{path}: `{name}` has the wrong shape, or values that are not finite.")
-        return cls(**tensors, terrain=terrain)
+        return cls(**tensors, terrain=tuple(terrain), difficulty=difficulty, seed=seed)
 
 
-_TENSORS = [field.name for field in fields(FootholdData) if field.name != "terrain"]
+_TENSORS = [field.name for field in fields(FootholdData) if field.type == "Tensor"]

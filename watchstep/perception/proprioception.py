@@ -15,6 +15,8 @@ from watchstep.robot.kinematics import Legs
 
 STANDING = 0.1
 """A command whose norm is below this means: stand still."""
+SWING = (0.1, 0.9)
+"""The part of each half of the gait clock in which that half's foot is meant to be in the air."""
 
 
 class Readings(NamedTuple):
@@ -32,7 +34,7 @@ class Body(NamedTuple):
     """Proprioception as the networks get it."""
 
     state: Tensor  # [N, D], what the foothold model reads
-    proprio: Tensor  # what the actor reads: `state` and, if that lacks it, the last action
+    proprio: Tensor  # what the actor reads: `state` rescaled or, without a clock, with the last action
     feet_b: Tensor  # [N, 2, 3]
     phase: Tensor  # [N], of the clock after mirroring: in [0, 0.5)
 
@@ -106,6 +108,9 @@ class Proprioception(nn.Module):
     default_pos: Tensor
     action_scale: Tensor
     limits: Tensor
+    scale: Tensor
+    shift: Tensor
+    lift_pose: Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -114,6 +119,13 @@ class Proprioception(nn.Module):
         self.legs = Legs()
         motors = g1.MOTORS[config.robot.motors]
         constants = {"default_pos": motors.default_pos, "action_scale": motors.action_scale[:n], "limits": g1.JOINT_LIMITS.T}
+        # With a clock the actor gets each value centred on standing, and scaled to a spread of about one.
+        feet = self.legs(torch.tensor(motors.default_pos[None], dtype=torch.float32)).flatten()
+        scale = np.repeat([2, 3, 5, 2, 4, 5, 1, 8, 2], [3, 3, 3, 3, n, n, n, 6, 2])
+        standing = np.concatenate([[0] * 8, [-1], [0] * (3 + 3 * n), feet, [0.6, 0]])
+        constants |= {"scale": scale, "shift": -standing * scale}
+        self.lift = config.robot.step_lift
+        constants["lift_pose"] = np.pad(np.kron(np.eye(2), [-0.5, 0, 0, 1, -0.5, 0]), [(0, 0), (0, g1.JOINTS - 12)]) * self.lift
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
         joints, xyz = (g1.MIRROR_ORDER[:n], g1.MIRROR_SIGN[:n]), range(3)
@@ -142,8 +154,8 @@ class Proprioception(nn.Module):
         angle = 2 * math.pi * phase[:, None]
         running = moving | (angle > 0)
         feet_b = values[:, -6:].reshape(-1, 2, 3)
-        state = torch.cat([values[:, :-6], 2 * values[:, -6:], angle.sin(), angle.cos() * running], dim=1)
-        return Body(state, state, feet_b, phase)
+        state = torch.cat([values, angle.sin(), angle.cos() * running], dim=1)
+        return Body(state, torch.addcmul(self.shift, state, self.scale), feet_b, phase)
 
     def moving(self, command: Tensor) -> Tensor:
         return command.square().sum(-1) >= STANDING**2
@@ -162,7 +174,15 @@ class Proprioception(nn.Module):
         action = action.clamp(-20, 20)
         return self.mirror_action(action, self.mirrored(tick)) if self.period else action
 
-    def joint_targets(self, action: Tensor) -> Tensor:
-        """Absolute targets [N, 29], within the joints' limits."""
+    def swing(self, tick: Tensor) -> Tensor:
+        """How far [N, 2] each foot is through its swing by the clock, in (0, 1); 0 when it should be down."""
+        halves = 2 * tick / max(self.period, 1)
+        through = (torch.stack([halves, halves - 1], dim=1) - SWING[0]) / (SWING[1] - SWING[0])
+        return through * ((through > 1e-3) & (through < 1 - 1e-3))
+
+    def joint_targets(self, action: Tensor, tick: Tensor) -> Tensor:
+        """Absolute targets [N, 29] within the joints' limits, for the step that ends at `tick`."""
         offsets = nn.functional.pad(action * self.action_scale, (0, g1.JOINTS - self.actions))
+        if self.lift:
+            offsets = offsets + (math.pi * self.swing(tick + 1)).sin() @ self.lift_pose
         return torch.minimum(torch.maximum(self.default_pos + offsets, self.limits[0]), self.limits[1])

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from watchstep.frames import rotate
 from watchstep.perception.model import NOMINAL_STANCE
+from watchstep.perception.proprioception import SWING
 
-SWING = (0.1, 0.9)
-"""The part of each half of the gait clock in which that half's foot is meant to be in the air."""
 NOMINAL_PERIOD = 0.8
 FEEDBACK_GAIN = 0.03
 

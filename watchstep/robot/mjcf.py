@@ -10,11 +10,13 @@ from watchstep.config import STEP_DT, RobotConfig
 from watchstep.robot import g1
 
 SIDES = ("left", "right")
-Capsule = tuple[float, tuple[float, float, float], tuple[float, float, float]]  # radius, from, to
+Capsule = tuple[float, tuple[float, float, float], tuple[float, float, float]]  # radius, from, to; a sphere if these are one point
 
-# Capsules and not spheres under the feet: the edge of a stair would pass between spheres.
+# The soles are capsules, since the edge of a stair would pass between spheres. But once a hard landing drives a
+# capsule's axis into a box, MuJoCo finds one contact for it, and the foot tips in. So spheres wait just above.
 LEG_SHAPES: dict[str, list[Capsule]] = {
-    "ankle_roll": [(0.018, (-0.046, y, -0.017), (0.12, y, -0.017)) for y in (-0.02, 0.02)],
+    "ankle_roll": [(0.018, (-0.046, y, -0.017), (0.12, y, -0.017)) for y in (-0.02, 0.02)]
+    + [(0.022, (x, 0, -0.005), (x, 0, -0.005)) for x in (-0.04, 0.037, 0.114)],
     "knee": [(0.04, (0.008, 0, -0.01), (0.008, 0, -0.24))],
 }
 UPPER_SHAPES: dict[str, list[Capsule]] = {
@@ -66,13 +68,8 @@ def g1_spec(robot: RobotConfig) -> mujoco.MjSpec:
             )
             motor.set_to_position(kp=motors.stiffness[index], kv=motors.damping[index])
         for number, (radius, start, end) in enumerate(shapes.get(part_of(link.name), [])):
-            body.add_geom(
-                name=f"{link.name}_{number}",
-                type=mujoco.mjtGeom.mjGEOM_CAPSULE,
-                size=[radius, 0, 0],
-                fromto=[*start, *end],
-                contype=int(robot.body == "full"),
-            )
+            shape = {"pos": start} if start == end else {"type": mujoco.mjtGeom.mjGEOM_CAPSULE, "fromto": [*start, *end]}
+            body.add_geom(name=f"{link.name}_{number}", size=[radius, 0, 0], contype=int(robot.body == "full"), **shape)
     if robot.body == "full":
         for side in SIDES:  # neighbours across a short link, whose shapes overlap
             spec.add_exclude(bodyname1=f"{side}_knee_link", bodyname2=f"{side}_ankle_roll_link")

@@ -40,8 +40,14 @@ def track_yaw_rate(task: Task) -> Tensor:
 def progress(task: Task) -> Tensor:
     """Smoothed speed along the command, as a share of it. Without this, marching on the spot pays."""
     asked = task.command[:, :2].square().sum(1)
-    share = (task.smooth_velocity * task.command[:, :2]).sum(1) / asked.clamp(min=0.01)
+    share = 1 + (task.smooth_error[:, :2] * task.command[:, :2]).sum(1) / asked.clamp(min=0.01)
     return torch.where(asked < 0.01, 1.0, share.clamp(-1, 1))
+
+
+@term
+def turning(task: Task) -> Tensor:
+    """Smoothed yaw rate. The pelvis swings with every step, which hides a slow drift from `track_yaw_rate`."""
+    return 0.5 - task.smooth_error[:, 2].abs().clamp(max=1)
 
 
 @term

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
@@ -9,30 +11,30 @@ from watchstep.config import Config
 from watchstep.perception.observer import Observation, Observer, mirror_cells
 from watchstep.perception.proprioception import Mirror, Readings, mirror_points
 from watchstep.perception.sampler import PatchSampler
-from watchstep.task.randomisation import Disturbances
-from watchstep.task.state import SOLE_POINTS, Dice, Snapshot
+from watchstep.task.state import Dice
+
+if TYPE_CHECKING:
+    from watchstep.task.task import Task
 
 SOLE_MIRROR = [5, 7, 6, 9, 8, 0, 2, 1, 4, 3]  # SOLE_POINTS of the other foot, inside for outside
 
 
 class Senses(nn.Module):
-    """The critic is the same for every method: true proprioception, contacts, the soles' heights and a map."""
+    """The critic is the same for every method: it sees the true state, the soles' heights, what rewards remember, and a map."""
 
     def __init__(self, config: Config, observer: Observer, dice: Dice) -> None:
         super().__init__()
         self.config, self.observer, self.dice = config, observer, dice
         seen, noise, joints = config.observation, config.noise, observer.proprioception.actions
         self.critic_map = PatchSampler(seen.critic_cells, seen.critic_cells, seen.critic_resolution)
-        self.mirror_feet = Mirror(mirror_points(2, [1]), (SOLE_MIRROR, 1))
+        self.mirror_hidden = Mirror(mirror_points(2, [1]), (SOLE_MIRROR, 1), (range(3), [1, -1, -1]))
         widths = [noise.lin_vel, noise.ang_vel, noise.gravity, 0, noise.joint_pos, noise.joint_vel]
         self.sizes = [3, 3, 3, 3, joints, joints]
         self.widths = torch.tensor(widths).float().repeat_interleave(torch.tensor(self.sizes)).to(dice.device)
-        assert len(SOLE_MIRROR) == 2 * len(SOLE_POINTS)
 
-    def forward(
-        self, now: Snapshot, command: Tensor, tick: Tensor, action: Tensor, disturbances: Disturbances, critic: bool
-    ) -> tuple[Observation, Tensor | None]:
+    def forward(self, task: Task, critic: bool) -> tuple[Observation, Tensor | None]:
         """Return the actor's observation and, if asked for, the critic's."""
+        now, command, tick, action, disturbances = task.now, task.command, task.tick, task.action, task.disturbances
         observer, state, joints = self.observer, now.state, self.sizes[-1]
         true = Readings(
             now.lin_vel_b, state.ang_vel_b, now.gravity_b, command, state.joint_pos[:, :joints], state.joint_vel[:, :joints]
@@ -51,12 +53,12 @@ class Senses(nn.Module):
         seen = observer(noisy, noisy_map, tick, action, body if self.config.fpm.noise_free else None)
         if not critic:
             return seen, None
-        feet = torch.cat([now.contact, 4 * now.sole_gap.flatten(1).clamp(-0.25, 0.25)], dim=1)
-        feet = self.mirror_feet(feet, observer.proprioception.mirrored(tick))
+        hidden = torch.cat([now.contact, 4 * now.sole_gap.flatten(1).clamp(-0.25, 0.25), 4 * task.smooth_error], dim=1)
+        hidden = self.mirror_hidden(hidden, observer.proprioception.mirrored(tick))
         cells = observer.look(self.critic_map, now.map_heights, command.new_zeros(len(command), 1, 2), body, tick)[1]
-        return seen, torch.cat([body.proprio, feet, cells], dim=1)
+        return seen, torch.cat([body.proprio, hidden, cells], dim=1)
 
     def critic_mirror(self) -> Mirror:
         """The exchange of left and right in the critic's observation, for a policy without a clock."""
         cells = mirror_cells(self.critic_map, 1, self.observer.channels)
-        return Mirror(self.observer.proprioception.mirror_unclocked.part, self.mirror_feet.part, cells)
+        return Mirror(self.observer.proprioception.mirror_unclocked.part, self.mirror_hidden.part, cells)

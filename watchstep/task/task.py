@@ -16,7 +16,6 @@ from watchstep.config import STEP_DT, Config
 from watchstep.errors import TrainingError
 from watchstep.frames import rotate
 from watchstep.perception.observer import Observation, Observer
-from watchstep.perception.raibert import SWING
 from watchstep.robot import g1
 from watchstep.robot.kinematics import Legs, standing_height
 from watchstep.task.commands import Commands
@@ -37,7 +36,7 @@ class Task(Buffers):
     action: Tensor  # of the real joints, not mirrored
     tick: Tensor  # the gait clock
     age: Tensor  # control steps since the reset
-    smooth_velocity: Tensor
+    smooth_error: Tensor  # velocity minus command, low-pass filtered
     reach: Tensor
     covered: Tensor
     commanded: Tensor
@@ -54,12 +53,13 @@ class Task(Buffers):
         self.disturbances = Disturbances(config, self.robots, self.dice)
         self.senses, self.legs = Senses(config, observer, self.dice), Legs(SOLE_POINTS)
         self.observer, self.proprioception = observer, observer.proprioception
-        self.add(self.robots, device, action=[self.proprioception.actions], smooth_velocity=[2])
+        self.add(self.robots, device, action=[self.proprioception.actions], smooth_error=[3])
         self.add(self.robots, device, tick=[], age=[], reach=[], covered=[], commanded=[])
         self.to(device)
         motors = g1.MOTORS[config.robot.motors]
         self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(self.tick)
         self.start_height = standing_height(motors.default_pos) + 0.005
+        self.smoothing = self.tick.new_tensor([0.1, 0.1, 0.04])
         self.max_age = round(config.episode.length_s / STEP_DT)
         self.terms = [name for name in TERMS if getattr(config.rewards, name)]
         self.weights = self.tick.new_tensor([getattr(config.rewards, name) for name in self.terms])[:, None]
@@ -73,7 +73,7 @@ class Task(Buffers):
         """Take the actor's output, and return the joint targets [N, 29]."""
         self.previous_action, self.action = self.action, self.proprioception.unmirror(action, self.tick)
         self.tick = self.proprioception.advance(self.tick, self.command)
-        self.targets = self.proprioception.joint_targets(self.action)
+        self.targets = self.proprioception.joint_targets(self.action, self.tick)
         return self.targets
 
     def judge(self, state: RobotState) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,8 @@ class Task(Buffers):
         now, episode = self.now, self.config.episode
         self.age += 1
         self.commands.steps_left -= 1
-        self.smooth_velocity.lerp_(now.velocity_h, 0.1)
+        yaw_rate = -(state.ang_vel_b * now.gravity_b).sum(1, keepdim=True)
+        self.smooth_error.lerp_(torch.cat([now.velocity_h, yaw_rate], dim=1) - self.command, self.smoothing)
         speed = self.command[:, :2].norm(dim=1)
         self.commanded += speed * STEP_DT
         self.covered += (now.velocity_h * self.command[:, :2]).sum(1) / speed.clamp(min=1e-6) * STEP_DT
@@ -103,7 +104,7 @@ class Task(Buffers):
         """Return the step's reward [N], and the mean over the robots of each weighted term, per second."""
         self.deviation = self.now.state.joint_pos - self.proprioception.default_pos
         self.moving = self.proprioception.moving(self.command)
-        self.swing = self._swing()
+        self.swing = self.proprioception.swing(self.tick)
         terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
         total = terms.sum(0)
         return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, terms.mean(1)
@@ -114,7 +115,7 @@ class Task(Buffers):
         unwalked = (self.max_age - self.age[ids]) * STEP_DT * self.command[ids, :2].norm(dim=1)
         commanded = (self.commanded[ids] + fell * unwalked) * ~self.exploded[ids]
         self.course.advance(ids, self.reach[ids], self.covered[ids], commanded, fell, dice)
-        for buffer in (self.action, self.tick, self.age, self.smooth_velocity, self.reach, self.covered, self.commanded):
+        for buffer in self.buffers(recurse=False):
             buffer.index_fill_(0, ids, 0)
         yaw = math.pi * dice.uniform(count)
         self.commands.draw(ids, yaw)
@@ -147,7 +148,7 @@ class Task(Buffers):
         if len(expired):
             self.commands.draw(expired, yaw[expired])
         self.commands.refresh(yaw)
-        self.seen, privileged = self.senses(self.now, self.command, self.tick, self.action, self.disturbances, critic)
+        self.seen, privileged = self.senses(self, critic)
         return {"policy": self.seen.actor} | ({} if privileged is None else {"critic": privileged})
 
     def footstep_frame(self) -> dict[str, Tensor]:
@@ -184,9 +185,3 @@ class Task(Buffers):
 
     def _snapshot(self, state: RobotState) -> Snapshot:
         return Snapshot(state, self.legs, self.course.atlas, self.course.tile)
-
-    def _swing(self) -> Tensor:
-        """How far [N, 2] each foot is through its swing by the clock, in (0, 1); 0 when it should be down."""
-        halves = 2 * self.tick / max(self.proprioception.period, 1)
-        through = (torch.stack([halves, halves - 1], dim=1) - SWING[0]) / (SWING[1] - SWING[0])
-        return through * ((through > 1e-3) & (through < 1 - 1e-3))

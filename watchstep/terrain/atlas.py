@@ -30,5 +30,5 @@ class Atlas:
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:
         """The ground's height at points [N, P] on the tiles [N]; NaN beyond a tile's edge."""
-        i, j = ((at / RASTER).add_(self.cells / 2).clamp_(0, self.cells - 1).long() for at in (x_w, y_w))
+        i, j = ((at / RASTER).add_(self.cells / 2).nan_to_num_().clamp_(0, self.cells - 1).long() for at in (x_w, y_w))
         return self.grids.take(j.add_(i.add_(tile[:, None] * self.cells), alpha=self.cells))

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from watchstep.terrain import shapes
 from watchstep.terrain.catalog import UNSEEN, tile_rng
-from watchstep.terrain.tile import MARGIN, Tile, box, half_extents
+from watchstep.terrain.tile import MARGIN, Tile, box
 
 Build = Callable[[float, Generator], Tile]
 LOCOMOTION_SIZE, CORRIDOR_SIZE, CORRIDOR_WIDTH = 30.0, 12.0, 1.3
@@ -90,8 +90,6 @@ def _strip(tile: Tile, half: float) -> Tile:
     if tile.heights is not None:
         y = shapes.vertices(tile.extent, tile.extent / (len(tile.heights) - 1))[1]
         return dataclasses.replace(tile, heights=np.where(abs(y) < half + 0.06, tile.heights, -2 * PIT_DEPTH))
-    boxes, reach = tile.boxes.copy(), half_extents(tile.boxes)[:, 1]
-    low, high = np.maximum(boxes[:, 1] - reach, -half), np.minimum(boxes[:, 1] + reach, half)
-    square = boxes[:, 6] == 0
-    boxes[square, 1], boxes[square, 3] = ((low + high) / 2)[square], (high - low)[square]
-    return dataclasses.replace(tile, boxes=boxes[high - low > 0.01])
+    square, turned = tile.boxes[tile.boxes[:, 6] == 0], tile.boxes[tile.boxes[:, 6] != 0]  # turned ones lie in lanes
+    kept = [shapes.crop(square, (-np.inf, -half), (np.inf, half)), turned[abs(turned[:, 1]) < half]]
+    return dataclasses.replace(tile, boxes=np.concatenate(kept))

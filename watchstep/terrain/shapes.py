@@ -28,15 +28,18 @@ def lattice(extent: float, pitch: float) -> tuple[np.ndarray, np.ndarray]:
     return x.ravel(), y.ravel()
 
 
+def crop(boxes: np.ndarray, low: tuple[float, float], high: tuple[float, float]) -> np.ndarray:
+    """The parts of axis-aligned boxes that lie between two corners."""
+    first, last = np.maximum(boxes[:, :2] - boxes[:, 2:4] / 2, low), np.minimum(boxes[:, :2] + boxes[:, 2:4] / 2, high)
+    return np.column_stack([(first + last) / 2, last - first, boxes[:, 4:]])[(last - first > 0.02).all(axis=1)]
+
+
 def clear_platform(boxes: np.ndarray) -> np.ndarray:
-    """Drop the axis-aligned boxes that lie on the platform, and trim those that reach onto it."""
-    boxes = boxes.copy()
-    rows, axis = np.arange(len(boxes)), abs(boxes[:, :2]).argmax(axis=1)
-    centre, size = boxes[rows, axis], boxes[rows, 2 + axis]
-    beside = abs(boxes[rows, 1 - axis]) - boxes[rows, 3 - axis] / 2 >= PLATFORM / 2 - 1e-9
-    cut = np.where(beside, 0, np.maximum(PLATFORM / 2 - (abs(centre) - size / 2), 0))
-    boxes[rows, axis], boxes[rows, 2 + axis] = centre + np.sign(centre) * cut / 2, size - cut
-    return boxes[size - cut > 0.02]
+    """Cut the platform's square out of axis-aligned boxes."""
+    edge, far = PLATFORM / 2, np.inf
+    on_it = (abs(boxes[:, :2]) - boxes[:, 2:4] / 2 < edge).all(axis=1)
+    around = [((edge, -far), (far, far)), ((-far, -far), (-edge, far)), ((-edge, edge), (edge, far)), ((-edge, -far), (edge, -edge))]
+    return np.concatenate([boxes[~on_it], *(crop(boxes[on_it], low, high) for low, high in around)])
 
 
 def over_holes(extent: float, ground: np.ndarray, depth: float, safety_floor: float | None = None) -> Tile:

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+from helpers import TINY
+
+import watchstep
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--policy", help="an exported policy.onnx for test_transfer.py, in place of the pretrained one")
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """The folder of other people's files, which are not part of this repository."""
+    if not os.environ.get("WATCHSTEP_OUTSIDE_DATA"):
+        pytest.skip("WATCHSTEP_OUTSIDE_DATA is not set; see docs/development.md")
+    return Path(os.environ["WATCHSTEP_OUTSIDE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    return watchstep.load("pretrained")
+
+
+@pytest.fixture(scope="session")
+def exported(pretrained, tmp_path_factory):
+    return watchstep.export(pretrained, tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture(scope="session")
+def walking(pretrained):
+    return watchstep.collect_footholds(pretrained, robots=120, seconds=8, terrains=["flat", "boxes"], difficulty=0)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """Eight iterations with two refits. Copy it before changing it."""
+    return watchstep.train(tmp_path_factory.mktemp("tiny") / "run", TINY, progress=False)

@@ -1,0 +1,61 @@
+import contextlib
+
+import mujoco
+import numpy as np
+import torch
+
+from watchstep import Config
+from watchstep.evaluation.trials import trial_config
+from watchstep.learning import runs
+from watchstep.perception.observer import Observer
+from watchstep.sim.mujoco.env import MujocoEnv
+from watchstep.task.curriculum import Course
+from watchstep.task.task import Task
+
+TINY = Config().override(
+    {
+        "steps": 8 * 32 * 24,
+        "threads": 1,
+        "terrain": {"kinds": ["stones", "slope_up"], "variants": 1, "warmup_levels": 1},
+        "episode.length_s": 2,
+        "ppo": {"robots": 32, "rollout_steps": 24, "hidden": [32, 32], "epochs": 1, "minibatches": 2},
+        "fpm": {"refit_every": 4, "samples": 1500, "epochs": 2},
+    }
+)
+
+
+@contextlib.contextmanager
+def calm_env(tiles, robots=1, config=None, **changes):
+    """Robots on the given tiles with no noise, pushes or variation."""
+    config = trial_config(config or Config(), threads=1).override(changes)
+    task = Task(config, Observer(config), Course.of({"test": tiles}, robots), seed=0)
+    with torch.no_grad(), MujocoEnv(task) as env:
+        yield env
+
+
+def final_state(folder):
+    """All that a run's last checkpoint holds, but for its clock and its step limit."""
+    content = runs.read_checkpoint(runs.checkpoints(folder)[-1])
+    return {key: value for key, value in content.items() if key not in ("wall_s", "config")}
+
+
+def assert_same_run(a, b):
+    torch.testing.assert_close(final_state(a), final_state(b), rtol=0, atol=0)
+    assert runs.read_metrics(a).drop(columns="wall_s").equals(runs.read_metrics(b).drop(columns="wall_s"))
+
+
+def without_meshes(path):
+    spec = mujoco.MjSpec.from_file(str(path))
+    for geom in list(spec.geoms):
+        if geom.type in (mujoco.mjtGeom.mjGEOM_MESH, mujoco.mjtGeom.mjGEOM_PLANE):
+            spec.delete(geom)
+    for mesh in list(spec.meshes):
+        spec.delete(mesh)
+    return spec
+
+
+def cast_down(model, data, x, y):
+    """The height of the world's shapes under (x, y), by MuJoCo's ray caster."""
+    groups = np.array([1, 0, 0, 0, 0, 0], dtype=np.uint8)
+    distance = mujoco.mj_ray(model, data, np.array([x, y, 40.0]), np.array([0, 0, -1.0]), groups, 1, -1, None)
+    return 40 - distance if distance >= 0 else -np.inf

@@ -1,0 +1,101 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import TINY, assert_same_run
+
+import watchstep
+from watchstep import InputError
+from watchstep.evaluation.study import Study
+from watchstep.learning import runs
+from watchstep.perception.views import METHODS, Blind
+from watchstep.tables import read_table, write_table
+
+
+def test_a_killed_sweep_ends_with_the_same_table_and_then_does_nothing(tmp_path, tiny_run):
+    (tmp_path / "tiny.yaml").write_text(TINY.to_yaml())
+    command = [sys.executable, "-m", "watchstep", "sweep", "--out", tmp_path / "killed", "--config", tmp_path / "tiny.yaml",
+               "--methods", "fpm", "--seeds", "0", "--suites", "locomotion", "--episodes", "1"]  # fmt: skip
+    folder = tmp_path / "killed/fpm_seed0"
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as parent:
+        while parent.poll() is None and not ((folder / "metrics.csv").exists() and len(runs.read_metrics(folder))):
+            time.sleep(0.01)
+        parent.kill()
+    assert not (tmp_path / "killed/scores.csv").exists()
+
+    def sweep(name):
+        watchstep.sweep(tmp_path / name, ["fpm"], [0], TINY, suite_names=["locomotion"], episodes=1, progress=False)
+        return (tmp_path / name / "scores.csv").read_text()
+
+    shutil.copytree(tiny_run.folder, tmp_path / "unbroken/fpm_seed0")
+    assert sweep("killed") == sweep("unbroken")
+    assert_same_run(folder, tiny_run.folder)
+    touched = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    assert "done" in sweep("killed")
+    assert touched == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_a_crashed_seed_is_shown_and_a_method_from_a_notebook_reaches_the_workers(tmp_path, monkeypatch):
+    class Fragile(Blind):
+        def centres(self, body):
+            if self.config.seed == 1:
+                raise ZeroDivisionError("seed one is unlucky")
+            return super().centres(body)
+
+    monkeypatch.setitem(METHODS, "fragile", Fragile)
+    table = watchstep.sweep(tmp_path, ["fragile"], [0, 1], TINY, suite_names=[], steps=1, progress=False)
+    assert table.status.tolist() == ["done", "crashed"]
+    assert table.error[1] == "ZeroDivisionError: seed one is unlucky"
+    assert Study.load(tmp_path).table(["terrain_level"])[["seeds", "crashed"]].values.tolist() == [[1, 1]]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Slurm's commands are mocked with shell scripts")
+def test_slurm_gets_one_array_with_the_options(tmp_path, monkeypatch):
+    scripts = {
+        "sbatch": f'cp "$1" {tmp_path}/submitted; SLURM_JOB_ID=7 SLURM_NTASKS=1 bash "$1" >/dev/null 2>&1; echo Submitted batch job 7',
+        "srun": 'while [ "${1#--}" != "$1" ]; do case $1 in --output|--error) shift;; esac; shift; done; exec "$@"',
+        "sacct": "echo 'JobID|State|NodeList'; echo '7|COMPLETED|here'",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    options = {"suite_names": [], "steps": 1, "executor": "slurm", "progress": False}
+    table = watchstep.sweep(tmp_path / "out", ["blind"], [0], TINY, slurm={"partition": "short"}, **options)
+    assert table.status.tolist() == ["done"]
+    assert "#SBATCH --partition=short" in (tmp_path / "submitted").read_text()
+    with pytest.raises(InputError, match="partishun"):
+        watchstep.sweep(tmp_path / "out", ["hm"], [0], TINY, slurm={"partishun": "short"}, **options)
+
+
+def test_a_misspelt_method_stops_the_sweep_before_any_work(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'blind'"):
+        watchstep.sweep(tmp_path / "out", ["fpm", "blnd"], [0], TINY)
+    assert not (tmp_path / "out").exists()
+
+
+def test_intervals_are_over_seeds():
+    scores = pd.DataFrame({
+        "method": ["fpm"] * 4 + ["mine"], "seed": [0, 1, 2, 3, 0], "status": ["done"] * 3 + ["crashed", "done"],
+        "locomotion.train": [70, 80, 90, 5, 60],
+    })  # fmt: skip
+    table = Study(scores, pd.DataFrame(), pd.DataFrame()).table(["locomotion.train"]).drop(columns=["method", "score"])
+    np.testing.assert_allclose(table, [[80, 4.303 * 10 / 3**0.5, 3, 1, 84.6], [60, np.nan, 1, 0, np.nan]], rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["=1+1", "@home", "-x", "'quoted", "<b>bold<b>", "NA", "007"])
+def test_a_runs_name_stays_text(tmp_path, tiny_run, name):
+    Study.load(shutil.copytree(tiny_run.folder, tmp_path / name)).save(tmp_path / "tables")
+    assert (tmp_path / "tables/scores.csv").read_text().splitlines()[1][0] not in "=+-@"
+    study = Study.load(tmp_path / "tables")
+    assert study.scores.run.tolist() == [name]
+    assert "<b>" not in study.scores._repr_html_()
+
+
+def test_negative_numbers_stay_numbers(tmp_path):
+    assert read_table(write_table(pd.DataFrame({"level": [-1.5]}), tmp_path / "t.csv")).level[0] == -1.5

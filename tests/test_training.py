@@ -1,0 +1,253 @@
+import errno
+import logging
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from helpers import TINY, assert_same_run, final_state
+from rsl_rl.algorithms import PPO
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import watchstep
+from watchstep import Config, InputError
+from watchstep.errors import TrainingError
+from watchstep.learning import runs
+from watchstep.learning.learner import Learner
+from watchstep.learning.muon import MuonAdam, orthogonalise
+from watchstep.learning.refit import Refitter
+from watchstep.task.rewards import TERMS
+from watchstep.training import start_learner
+
+ITERATION = TINY.steps_per_iteration
+
+
+def train(folder, config=TINY, **options):
+    return watchstep.train(folder, config, progress=False, **options)
+
+
+def test_a_run_folder(tiny_run):
+    metrics = tiny_run.metrics
+    assert metrics.iteration.tolist() == list(range(1, 9))
+    assert metrics.env_steps.tolist() == [ITERATION * i for i in range(1, 9)]
+    assert metrics[["wall_s", "mean_reward", "terrain_level"]].notna().all().all()
+    assert metrics.terrain_level[0] == -1
+    assert metrics.refit.dropna().to_dict() == {3: 1, 7: 1}
+    assert Config.load(tiny_run.folder / "config.yaml") == TINY
+    events = EventAccumulator(str(tiny_run.folder)).Reload().Scalars("mean_reward")
+    np.testing.assert_allclose([event.value for event in events], metrics.mean_reward, rtol=1e-5)
+
+
+def test_footholds_are_fixed_until_the_first_refit_which_changes_only_the_weights():
+    with start_learner(TINY) as learner:
+        assert isinstance(learner.ppo, PPO)
+        for _ in range(3):
+            learner.iterate()
+        learner.collect()
+        np.testing.assert_allclose(learner.task.seen.footholds, [[[0, 0.1], [0, -0.1]]] * 32)
+        refitter, random_state = learner.ppo.refitter, torch.get_rng_state()
+        assert refitter.refit_if_due(4)["refit"] == 1
+        assert torch.equal(torch.get_rng_state(), random_state)
+        assert learner.env.observe() is not None and learner.task.seen.footholds.std(0).min() > 1e-3
+        assert not refitter.frames and not refitter.fpm.head.weight.requires_grad
+
+
+@pytest.mark.parametrize("gait", ["standing", "airborne", "chattering"])
+def test_too_few_steps_keep_the_previous_model_and_say_so(gait, walking, pretrained, caplog):
+    fpm = watchstep.FootholdModel(walking.inputs.shape[-1]).fix()
+    refitter = Refitter(fpm, pretrained.config)
+    for t in range(150):
+        down = {"standing": True, "airborne": False, "chattering": t % 5 < 3}[gait]
+        frame = {name: values[t] for name, values in vars(walking).items() if torch.is_tensor(values)}
+        refitter.frames.append(frame | {"contact": torch.full_like(frame["contact"], down)})
+    with caplog.at_level(logging.WARNING):
+        assert refitter.refit_if_due(pretrained.config.fpm.refit_every) == {"refit": 0}
+    assert "Keeping the previous foothold model" in caplog.text
+    assert not fpm.head.weight.any()
+
+
+@pytest.mark.parametrize("stop", [2, 4, 7])
+def test_a_resumed_run_is_bit_identical(tmp_path, tiny_run, stop):
+    train(tmp_path, steps=stop * ITERATION)
+    torch.manual_seed(stop)
+    train(tmp_path, None, resume=True, steps=TINY.steps)
+    assert_same_run(tmp_path, tiny_run.folder)
+
+
+def test_the_paper_preset_resumes_exactly_too(tmp_path):
+    paper = Config.from_preset("paper").override({"threads": 2, "steps": 3 * 16 * 24, "terrain.kinds": "rough", "ppo.robots": 16})
+    train(tmp_path / "whole", paper)
+    train(tmp_path / "parts", paper, steps=1)
+    train(tmp_path / "parts", paper, resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_killed_at_random_moments_under_other_hash_seeds_it_ends_the_same(tmp_path, tiny_run):
+    (tmp_path / "tiny.yaml").write_text(TINY.override({"checkpoint_every_s": 0.1}).to_yaml())
+    folder = tmp_path / "run"
+    command = [sys.executable, "-m", "watchstep", "train", "--out", folder, "--config", tmp_path / "tiny.yaml", "--resume"]
+    for hash_seed, rows in (("1", 3), ("2", 6)):
+        with subprocess.Popen(command, env=os.environ | {"PYTHONHASHSEED": hash_seed}, stderr=subprocess.DEVNULL) as child:
+            while child.poll() is None and not ((folder / "metrics.csv").exists() and len(runs.read_metrics(folder)) >= rows):
+                time.sleep(0.01)
+            child.kill()
+        assert watchstep.load(folder).iteration <= 8
+    with (folder / "metrics.csv").open("a") as table:
+        table.write("7,53")  # half a row
+    train(folder, resume=True)
+    assert_same_run(folder, tiny_run.folder)
+    assert [e.step for e in EventAccumulator(str(folder)).Reload().Scalars("mean_reward")] == list(range(1, 9))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_resumes(tmp_path, tiny_run, monkeypatch):
+    def fill_the_disk(row):
+        def no_space(descriptor):
+            if os.fstat(descriptor).st_size > 50_000:
+                os.ftruncate(descriptor, 1000)
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        if row["iteration"] == 3:
+            monkeypatch.setattr(os, "fsync", no_space)
+
+    with pytest.raises(OSError, match="No space"):
+        train(tmp_path, checkpoint_every_s=0, on_iteration=fill_the_disk)
+    monkeypatch.undo()
+    assert watchstep.load(tmp_path).iteration == 3
+    assert not list(tmp_path.glob("*.partial"))
+    train(tmp_path, resume=True)
+    assert_same_run(tmp_path, tiny_run.folder)
+
+
+def test_an_interrupted_cell_saves_its_work_and_leaks_nothing(tmp_path, tiny_run):
+    def threads():
+        return len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else threading.active_count()
+
+    def interrupt(row):
+        signal.raise_signal(signal.SIGINT)
+
+    handler, random_state, counts = signal.getsignal(signal.SIGINT), torch.get_rng_state(), []
+    for iteration in range(1, 6):  # the fourth has a refit
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, resume=True, threads=2, on_iteration=interrupt)
+        assert watchstep.load(tmp_path).iteration == iteration
+        counts.append(threads())
+    assert counts[-1] <= counts[0]
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert torch.equal(torch.get_rng_state(), random_state) and torch.get_num_threads() == 1
+
+
+def poison_reward(learner, monkeypatch):
+    monkeypatch.setitem(TERMS, "slip", lambda task: torch.full((task.robots,), torch.nan))
+
+
+def poison_std(learner, monkeypatch):
+    learner.ppo.actor.distribution.log_std_param.data[2] = torch.nan
+
+
+def poison_gradient(learner, monkeypatch):
+    learner.ppo.actor.mlp[0].weight.register_hook(lambda gradient: gradient * torch.inf)
+
+
+def poison_loss(learner, monkeypatch):
+    learner.ppo.value_loss_coef = float("nan")
+
+
+def poison_observation(learner, monkeypatch):
+    learner.task.senses.widths[0] = torch.inf
+
+
+@pytest.mark.parametrize(
+    ("poison", "named"),
+    [(poison_reward, "reward term `slip`"), (poison_std, "action std"), (poison_gradient, "actor's gradient"),
+     (poison_loss, "value loss"), (poison_observation, "`policy` observation")],
+)  # fmt: skip
+def test_a_nan_stops_the_run_by_name_with_the_checkpoint_intact(tmp_path, monkeypatch, poison, named):
+    iterate = Learner.iterate
+
+    def poisoned(learner):
+        if learner.ppo.iteration == 2:
+            poison(learner, monkeypatch)
+        return iterate(learner)
+
+    monkeypatch.setattr(Learner, "iterate", poisoned)
+    with pytest.raises(TrainingError, match=named):
+        train(tmp_path, checkpoint_every_s=0)
+    run = watchstep.load(tmp_path)
+    assert run.iteration == 2 and all(weight.isfinite().all() for weight in run.policy.parameters())
+
+
+def test_an_existing_run_is_never_overwritten(tmp_path, tiny_run):
+    folder = shutil.copytree(tiny_run.folder, tmp_path / "run")
+    before = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    with pytest.raises(InputError, match="--resume"):
+        train(folder)
+    with pytest.raises(InputError, match="has seed = 0, and cannot resume with 1"):
+        train(folder, resume=True, seed=1)
+    assert train(folder, None, resume=True).iteration == 8
+    assert {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"} == before
+
+
+def test_two_trainings_cannot_share_a_folder(tmp_path):
+    def intrude(row):
+        with pytest.raises(InputError, match="Another process is training"):
+            train(tmp_path, resume=True)
+
+    assert train(tmp_path, steps=1, on_iteration=intrude).iteration == 1
+
+
+def test_another_seed_is_another_run(tmp_path, tiny_run):
+    assert train(tmp_path, seed=1, steps=1).metrics.mean_reward[0] != tiny_run.metrics.mean_reward[0]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return (open, (str(self.path), "w"))
+
+
+def test_foreign_truncated_and_newer_checkpoints_name_their_cause_and_run_nothing(tmp_path, tiny_run):
+    good, path = runs.checkpoints(tiny_run.folder)[-1].read_bytes(), tmp_path / "model_1.pt"
+    writers = [
+        ("could run code", lambda: torch.save({"config": Trap(tmp_path / "sprung")}, path)),
+        ("not a checkpoint", lambda: path.write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))),
+        ("truncated", lambda: path.write_bytes(good[: len(good) // 2])),
+        ("damaged", lambda: path.write_bytes(good[:30_000] + b"x" * 2000 + good[32_000:])),
+        ("no format version", lambda: torch.save({"model_state_dict": {}}, path)),
+        ("newer than this release", lambda: torch.save({"format_version": 99}, path)),
+        ("does not hold the networks", lambda: torch.save(final_state(tiny_run.folder) | {"config": {}}, path)),
+    ]
+    for cause, write in writers:
+        write()
+        with pytest.raises(InputError, match=cause):
+            watchstep.load(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_published_run_is_small_and_acts_the_same(tmp_path, tiny_run):
+    copy = watchstep.load(tiny_run.publish(tmp_path / "small"))
+    torch.testing.assert_close(copy.policy.state_dict(), tiny_run.policy.state_dict(), rtol=0, atol=0)
+    with pytest.raises(InputError, match="without the state that --resume needs"):
+        train(tmp_path / "small", resume=True)
+    assert sum(path.stat().st_size for path in runs.PRETRAINED.iterdir()) < 3e6
+
+
+def test_muon_steps_along_the_polar_factor():
+    gradient = torch.randn(12, 30, generator=torch.Generator().manual_seed(0))
+    u, _, v = torch.linalg.svd(gradient, full_matrices=False)
+    assert torch.cosine_similarity(orthogonalise(gradient, torch.float32).flatten(), (u @ v).flatten(), dim=0) > 0.97
+    ours, theirs = torch.zeros(12, 30, requires_grad=True), torch.zeros(12, 30, requires_grad=True)
+    optimizers = MuonAdam([ours], [], 0.01, torch.float32), torch.optim.Muon([theirs], 0.01, 0, adjust_lr_fn="match_rms_adamw")
+    for step in range(3):
+        ours.grad, theirs.grad = gradient.roll(step), gradient.roll(step)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, atol=6e-4, rtol=0)

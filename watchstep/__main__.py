@@ -1,0 +1,5 @@
+"""`python -m watchstep`."""
+
+from watchstep.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,143 @@
+"""`watchstep bench`: every speed that the docs quote, measured in one run so that its ratios mean something."""
+
+from __future__ import annotations
+
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+import pandas as pd
+import torch
+
+import watchstep
+from watchstep.config import Config, Count
+from watchstep.errors import unknown
+from watchstep.exporting import standing_inputs
+from watchstep.learning.networks import Policy, has_bfloat16
+from watchstep.learning.runs import Run
+from watchstep.perception.views import METHODS
+from watchstep.process import torch_threads
+from watchstep.settings import convert, flatten
+from watchstep.sim.mujoco.baseline import baseline_rate
+from watchstep.sim.mujoco.playback import OnnxPolicy
+from watchstep.training import start_learner
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The median time of `work`."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return float(np.median(times))
+
+
+def _training(threads: int, scratch: Path) -> dict[str, float]:
+    """The default `train` from its call to its return, through one refit: start-up, logs and checkpoints included."""
+    config = Config(threads=threads)
+    steps = config.fpm.refit_every * config.steps_per_iteration
+    return {"steps_per_s": steps / seconds(lambda: watchstep.train(scratch / "run", config, steps=steps, progress=False))}
+
+
+def _paper(threads: int, scratch: Path) -> dict[str, float]:
+    """The `paper` preset's environment, task included, under an untrained policy: on its own mix, and all on noise."""
+    rates = {}
+    for name, kinds in (("steps_per_s", "train"), ("height_field_only.steps_per_s", "rough")):
+        config = Config.from_preset("paper").override({"threads": threads, "ppo.robots": 1024, "terrain.kinds": kinds})
+        with start_learner(config) as learner, torch.no_grad(), torch_threads(1):
+            env = learner.env
+            everyone = torch.arange(env.num_envs)
+            env.task.course.level.copy_(everyone % 10)
+            env.physics.place(everyone, env.task.reset(everyone))
+            env.observe()
+            spent = [seconds(partial(env.step, torch.randn(env.num_envs, env.num_actions))) for _ in range(65)]
+        rates[name] = env.num_envs / float(np.mean(spent[5:]))
+    return rates
+
+
+def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
+    """For each method on the `lab` preset: one PPO update of 8,192 samples, and one call of its exported file."""
+    costs = {}
+    for name in METHODS:
+        config = Config(perception=name, threads=threads)
+        with start_learner(config.override({"terrain.kinds": "flat"})) as learner:
+            updates = []
+            for _ in range(1 if name == "ame2" else 3):
+                learner.collect()
+                updates.append(seconds(learner.ppo.update))
+        run = Run(scratch, config, Policy(config).eval(), 0, 0, 0)
+        inputs = {key: value.numpy() for key, value in standing_inputs(run).items()}
+        costs[name] = {
+            "actor_inputs": run.policy.observer.size,
+            "update_s": min(updates),
+            "inference_ms": 1e3 * seconds(partial(OnnxPolicy(watchstep.export(run, scratch)), inputs), repeats=200),
+        }
+    return costs
+
+
+def _features(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
+    """Seconds for each function at a small size, and at ten times that."""
+    run, times = watchstep.load("pretrained"), {}
+    for label, scale in (("small_s", 1), ("ten_times_s", 10)):
+        collect = partial(watchstep.collect_footholds, run, robots=40 * scale, seconds=5)
+        data, table = collect(), scratch / "heights.csv"
+        np.savetxt(table, np.random.default_rng(0).uniform(size=(100 * scale, 1000)), fmt="%.4f", delimiter=",")
+        maps, footholds = torch.zeros(1000 * scale, 33, 21), torch.zeros(1000 * scale, 2, 2)
+        work: dict[str, Callable[[], object]] = {
+            "collect_footholds, 10,000 frames": collect,
+            "label them": data.samples,
+            "save and load them": lambda data=data: data.load(data.save(scratch / "data.npz")),  # type: ignore[misc]
+            "fit_fpm on them": partial(watchstep.fit_fpm, data.samples()),
+            "PatchSampler, 1,000 maps": partial(watchstep.PatchSampler(), maps, footholds),
+            "read a CSV of 100,000 heights": partial(watchstep.HeightMap.read, table, 0.05, 1.0),
+        }
+        for suite in ("locomotion", "corridor", "footholds"):
+            work[f"evaluate {suite}, 2 episodes"] = partial(watchstep.evaluate, run, suite, 2 * scale, threads=threads)
+        with torch_threads(threads):
+            times[label] = {name: seconds(function) for name, function in work.items()}
+    times["small_s"] |= {"load": seconds(watchstep.load), "export": seconds(partial(watchstep.export, run, scratch))}
+    return {name: {label: row[name] for label, row in times.items() if name in row} for name in times["small_s"]}
+
+
+PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
+    "training": _training,
+    "paper": _paper,
+    "methods": _methods,
+    "features": _features,
+}
+
+
+def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]:
+    """Run the named parts, or all. Each rate comes with its ratio to the plain baseline, timed before and after it."""
+    threads, parts = convert("threads", threads, Count), list(only or PARTS)
+    for name in set(parts) - PARTS.keys():
+        raise unknown("part", name, PARTS)
+    machine = {"system": f"{platform.system()} {platform.machine()}", "threads": threads, "bfloat16": has_bfloat16("cpu")}
+    results: dict[str, Any] = {"machine": machine | {"mujoco": mujoco.__version__, "torch": torch.__version__}}
+    baselines = [baseline_rate(threads)]
+    for name in parts:
+        print(f"Timing {name} ...", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as scratch:
+            results[name] = PARTS[name](threads, Path(scratch))
+        if "steps_per_s" in results[name]:
+            baselines.append(baseline_rate(threads))
+    results["baseline"] = {"steps_per_s": max(baselines)}
+    for name in parts:
+        for key in [key for key in results[name] if key.endswith("steps_per_s")]:
+            results[name][key.replace("steps_per_s", "times_baseline")] = results[name][key] / max(baselines)
+    return results
+
+
+def report(results: dict[str, Any]) -> str:
+    tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features") if name in results}
+    rates = flatten({name: part for name, part in results.items() if name not in tables})
+    lines = [f"{key:<42}{f'{value:,.1f}' if isinstance(value, float) else value}" for key, value in rates]
+    return "\n\n".join(["\n".join(lines), *(table.to_string(float_format="{:.3g}".format, na_rep="") for table in tables.values())])

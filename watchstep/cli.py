@@ -1,0 +1,220 @@
+"""The command line: a thin layer over the package's functions, which are imported only when needed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import watchstep
+from watchstep.errors import InputError, TrainingError, unknown
+
+if TYPE_CHECKING:
+    from watchstep.config import Config
+
+RUN_HELP = "a run folder, or the word pretrained"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def options(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
+
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    root = _Parser(prog="watchstep", description="Teach a Unitree G1 to walk by watching its step.", allow_abbrev=False)
+    root.add_argument("--version", action="version", version=f"watchstep {watchstep.__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> Any:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    demo = command("demo", "Run notebooks 01 to 05: train a policy from nothing, and export it.")
+    demo.add_argument("--out", default="outputs/demo", metavar="DIR", help="default: %(default)s")
+
+    command("notebooks", "Copy the notebooks into a folder.").add_argument("out", metavar="DIR")
+
+    train = command("train", "Co-train a policy and its foothold model.")
+    train.add_argument("--perception", metavar="M", help="the method, such as fpm, hm or blind")
+    train.add_argument("--seed", metavar="N")
+    train.add_argument("--resume", action="store_true", help="continue the run in DIR, with its own settings")
+
+    evaluate = command("evaluate", "Score a run on a benchmark.")
+    evaluate.add_argument("run", metavar="RUN", help=RUN_HELP)
+    evaluate.add_argument("--suite", default="locomotion", help="locomotion (the default), corridor or footholds")
+    evaluate.add_argument("--seed", default=0, metavar="N", help="of the terrain, the starts and the commands")
+    evaluate.add_argument("--threads", default=0, metavar="N")
+    evaluate.add_argument("--out", metavar="FILE", help="the CSV of episodes; default: in RUN/evaluation")
+
+    export = command("export", "Write policy.onnx, the one file that drives the robot.")
+    export.add_argument("run", metavar="RUN", help=RUN_HELP)
+    export.add_argument("--out", required=True, metavar="DIR")
+
+    sweep = command("sweep", "Train and evaluate methods x seeds, locally or on Slurm.")
+    sweep.add_argument("--methods", nargs="+", default=["fpm", "hm", "blind"], metavar="M", help="or `all`")
+    sweep.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="N", help="default: 0 1 2")
+    sweep.add_argument("--suites", nargs="*", default=["locomotion", "corridor", "footholds"], metavar="S")
+    sweep.add_argument("--workers", default=0, metavar="N", help="runs at once; default: one per core")
+    sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm, e.g. partition=cpu time=240")
+
+    bench = command("bench", "Time every feature, small and large.")
+    bench.add_argument("--only", nargs="+", metavar="PART", help="training, paper, methods or features")
+    bench.add_argument("--threads", default=2, metavar="N", help="default: %(default)s")
+
+    for parser in (train, sweep):
+        parser.add_argument("--out", required=parser is train, default="outputs/sweep", metavar="DIR")
+        parser.add_argument("--preset", metavar="P", help="lab (the default) or paper")
+        parser.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+        parser.add_argument("--steps", metavar="N", help="a run's total of environment steps")
+        parser.add_argument("--threads", metavar="N", help="for each run")
+        parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco")
+        parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any setting")
+        parser.epilog = "Any setting also works as an option, as in --ppo.robots 256. See docs/configuration.md."
+    for parser in (train, sweep, evaluate):
+        parser.add_argument("--terrain", metavar="FILE", help="your own ground: a PNG, NPY or CSV of heights")
+        parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
+        parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
+        parser.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
+    for parser in (evaluate, sweep):
+        parser.add_argument("--episodes", metavar="N", help="per terrain, or `paper` for the paper's count")
+    for parser in (evaluate, bench):
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return root, commands.choices
+
+
+def _pairs(texts: Sequence[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"Expected KEY=VALUE; got {text!r}.")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    root, commands = _parsers()
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        raise unknown("command", argv[0], commands)
+    if not argv or argv[0] not in commands:
+        return root.parse_args(argv or ["--help"])
+    options, plain, settings, words = commands[argv[0]].options(), [], [], iter(argv)
+    for word in words:
+        name = word.partition("=")[0]
+        if not word.startswith("--") or name in options or word == "--":
+            plain.append(word)
+        elif "--set" in options and ("." in name or "_" in name):
+            settings.append(word[2:] if "=" in word else f"{word[2:]}={next(words, '')}")
+        else:
+            raise unknown("option", name, options)
+    args = root.parse_args(plain)
+    args.set = getattr(args, "set", []) + settings
+    return args
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that options name."""
+    named = {name: getattr(args, name, None) for name in ("perception", "steps", "seed", "threads", "sim")}
+    named |= {f"terrain.{name}": getattr(args, name) for name in ("cell_size", "height_scale", "black_is_unknown")}
+    if args.terrain:
+        named |= {"terrain.file": args.terrain, "terrain.kinds": "file"}
+    elif args.cell_size or args.height_scale:
+        raise InputError("--cell-size and --height-scale describe the file given with --terrain.")
+    return {key: value for key, value in named.items() if value is not None} | _pairs(args.set)
+
+
+def _config(args: argparse.Namespace) -> Config | None:
+    """What --config and --preset name. Bad settings are refused here, before torch is loaded."""
+    from watchstep.config import Config
+
+    config = Config.load(args.config, args.preset) if args.config else args.preset and Config.from_preset(args.preset)
+    if config or not getattr(args, "resume", False):
+        (config or Config()).override(_changes(args))
+    return config or None
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = _config(args)
+    run = watchstep.train(args.out, config, resume=args.resume, **_changes(args))
+    print(f"{args.out}: {run.env_steps:,} steps, mean terrain level {run.terrain_level:.2f}")
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    terrain = watchstep.Config().override(_changes(args)).terrain
+    own = watchstep.HeightMap.from_config(terrain) if terrain.file else None
+    if args.out and Path(args.out).is_dir():
+        raise InputError(f"--out names the CSV file of episodes; {args.out} is a folder.")
+
+    from watchstep.evaluation.suites import episode_count, episodes_path
+    from watchstep.settings import flatten
+    from watchstep.tables import write_table
+
+    run, suite = watchstep.load(args.run), args.suite.lower()
+    count = episode_count(suite, args.episodes)
+    scores = watchstep.evaluate(run, suite, count, seed=args.seed, terrain=own, threads=args.threads, progress=not args.json)
+    print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
+    if args.out or args.run != "pretrained":
+        path = Path(args.out) if args.out else episodes_path(run, suite, count, int(float(args.seed)), own)
+        print(f"Episodes: {write_table(scores.episodes, path)}", file=sys.stderr)
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    config = _config(args)
+    methods, seeds, suites = ([x for word in words for x in word.split(",") if x] for words in (args.methods, args.seeds, args.suites))
+    if methods == ["all"]:
+        from watchstep.perception.views import METHODS
+
+        methods = list(METHODS)
+    slurm = {key: int(value) if value.isdigit() else value for key, value in _pairs(args.slurm or []).items()}
+    table = watchstep.sweep(
+        args.out, methods, seeds, config, suite_names=suites, episodes=args.episodes, workers=args.workers,
+        executor="local" if args.slurm is None else "slurm", slurm=slurm, **_changes(args),
+    )  # fmt: skip
+    shown = ["method", "seed", "status", "env_steps", "terrain_level", "locomotion.train", "locomotion.ood", "corridor.all"]
+    print(table.filter(shown).round(2).to_string(index=False))
+    if len(crashed := table[table.status == "crashed"]):
+        reasons = "; ".join(f"{row.run}: {row.error}" for row in crashed.itertuples())
+        raise TrainingError(f"{len(crashed)} of {len(table)} runs crashed. {reasons}")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    from watchstep.bench import bench, report
+
+    results = bench(args.only, args.threads)
+    print(json.dumps(results) if args.json else report(results))
+
+
+def _export(args: argparse.Namespace) -> None:
+    print(watchstep.export(args.run, args.out))
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from watchstep.notebook import demo
+
+    demo(args.out)
+    print(f"Notebooks, figures, run/ and export/policy.onnx are in {args.out}")
+
+
+def _notebooks(args: argparse.Namespace) -> None:
+    from watchstep.notebook import copy_notebooks
+
+    print(f"Copied {len(copy_notebooks(args.out))} notebooks to {args.out}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code: 2 for bad input, 1 for a failure, 130 after Ctrl-C."""
+    logging.basicConfig(format="%(message)s")
+    handlers = (_train, _evaluate, _sweep, _bench, _export, _demo, _notebooks)
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        {handler.__name__[1:]: handler for handler in handlers}[args.command](args)
+    except (InputError, TrainingError, OSError) as error:
+        print(f"watchstep: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("watchstep: interrupted. Training was saved, and can be resumed.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,152 @@
+"""Many runs side by side: their curves and scores, with intervals over seeds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from watchstep.config import Config
+from watchstep.errors import InputError
+from watchstep.evaluation.suites import SUITES
+from watchstep.files import bundled
+from watchstep.learning import runs
+from watchstep.settings import flatten
+from watchstep.tables import read_table, write_table
+
+ERROR_FILE = "error.txt"
+CURVE_POINTS = 100
+IDENTITY = ["run", "method", "seed"]
+CURVES = ["env_steps", "wall_s", "terrain_level", "mean_reward", "episode_s"]
+ERRORS = ["horizon", "group", "step", "error_cm", "in_patch"]
+
+
+@dataclass(frozen=True)
+class Study:
+    """Three tidy tables, each starting with `run`, `method` and `seed`."""
+
+    scores: pd.DataFrame  # a row per run: its status, and percentages such as `locomotion.train`
+    curves: pd.DataFrame  # up to 100 rows per run, from `metrics.csv`
+    errors: pd.DataFrame  # a row per run, group of terrains and prediction step
+
+    @classmethod
+    def load(cls, sources: str | Path | Sequence[str | Path] = ()) -> Study:
+        """Gather run folders, folders of them, and folders of saved tables. With none, the study in `data/`."""
+        paths = [sources] if isinstance(sources, str | Path) else list(sources)
+        parts = [cls._load_one(path) for path in paths or [bundled("data") / "study"]]
+        return cls(*(pd.concat([getattr(p, f.name) for p in parts], ignore_index=True) for f in fields(cls)))
+
+    @classmethod
+    def _load_one(cls, source: str | Path) -> Study:
+        path = runs.folder_of(source)
+        folders = [path, *sorted(path.glob("*/"))]
+        found = [folder for folder in folders if runs.checkpoints(folder) or (folder / ERROR_FILE).exists()]
+        if found:
+            return cls.of_runs(dict.fromkeys(found))
+        if (path / "scores.csv").exists():
+            return cls(*(read_table(path / f"{field.name}.csv") for field in fields(cls)))
+        raise InputError(f"There are no runs in {source}, and no scores.csv.")
+
+    @classmethod
+    def of_runs(cls, folders: Mapping[Path, Config | None], episodes: Mapping[str, int] | None = None) -> Study:
+        """Read each run's latest curves and its saved evaluations: those of `episodes`, or else the largest."""
+        scores, curves, errors = [], [], []
+        for folder, config in folders.items():
+            run, problem = _open(folder)
+            config = run.config if run else config
+            named = re.fullmatch(r"(.+)_seed(\d+)", folder.name)
+            method, seed = (config.perception, config.seed) if config else (named[1], int(named[2])) if named else ("?", -1)
+            identity = {"run": folder.resolve().name, "method": method, "seed": seed}
+            status = "crashed" if problem else "done" if run and run.env_steps >= run.config.steps else "unfinished"
+            row: dict[str, Any] = identity | {"status": status, "error": problem or None}
+            if run:
+                row |= {"env_steps": run.env_steps, "terrain_level": run.terrain_level}
+                curves.append(_thinned(run.metrics).assign(**identity))
+                for suite, summary in _summaries(run, episodes).items():
+                    if suite == "footholds":
+                        errors += [identity | error for error in _error_rows(summary)]
+                    else:
+                        row |= dict(flatten(summary, f"{suite}."))
+            scores.append(row)
+        joined = pd.concat(curves, ignore_index=True) if curves else pd.DataFrame()
+        return cls(pd.DataFrame(scores), joined.reindex(columns=IDENTITY + CURVES), pd.DataFrame(errors, columns=IDENTITY + ERRORS))
+
+    def save(self, folder: str | Path) -> None:
+        for field in fields(self):
+            write_table(getattr(self, field.name), Path(folder) / f"{field.name}.csv")
+
+    def table(self, columns: Sequence[str]) -> pd.DataFrame:
+        """For each method and score: the mean over seeds, its 95% half-width, and the paper's figure.
+
+        `seeds` counts the runs behind the mean, and `crashed` those that have no place in it.
+        """
+        paper, rows = paper_results().set_index("method"), []
+        for method, group in self.scores.groupby("method", sort=False):
+            sound = group[group.status != "crashed"].reindex(columns=["seed", *columns])
+            for column in columns:
+                values = sound.groupby("seed")[column].mean().dropna().astype(float)  # a repeated seed counts once
+                rows.append({
+                    "method": method, "score": column, "mean": values.mean(), "interval": half_width(values),
+                    "seeds": len(values), "crashed": len(group) - len(sound),
+                    "paper": paper.get(column, pd.Series()).get(method, np.nan),
+                })  # fmt: skip
+        return pd.DataFrame(rows)
+
+    def curves_over(self, axis: str, value: str = "terrain_level") -> pd.DataFrame:
+        """Each method's runs resampled at the same points of `axis`, as far as all of them go, to average over seeds."""
+        parts = []
+        for method, group in self.curves.groupby("method", sort=False):
+            each = group.groupby(["run", "seed"])
+            at = np.linspace(each[axis].min().max(), each[axis].max().min(), CURVE_POINTS)
+            for (_, seed), curve in each:
+                curve = curve.sort_values(axis)
+                parts.append(pd.DataFrame({"method": method, "seed": seed, axis: at, value: np.interp(at, curve[axis], curve[value])}))
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["method", "seed", axis, value])
+
+
+def half_width(values: pd.Series) -> float:
+    """Half of Student's 95% interval of the mean; NaN for a single seed, which says nothing about the spread."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * values.sem()) if len(values) > 1 else np.nan
+
+
+def paper_results() -> pd.DataFrame:
+    """The paper's figures, not ours: Isaac Lab with PhysX, five seeds, 7.9 billion steps."""
+    return read_table(bundled("data") / "paper_results.csv")
+
+
+def _open(folder: Path) -> tuple[runs.Run | None, str]:
+    """The run, if it opens, and the last line of its error, if it has one."""
+    note = folder / ERROR_FILE
+    problem = (note.read_text(encoding="utf-8").strip().splitlines() or ["crashed"])[-1] if note.exists() else ""
+    try:
+        return (runs.load(folder) if runs.checkpoints(folder) else None), problem
+    except runs.DamagedCheckpoint as error:
+        return None, problem or str(error)
+
+
+def _thinned(metrics: pd.DataFrame) -> pd.DataFrame:
+    return metrics[CURVES].astype(float).groupby(metrics.index * CURVE_POINTS // max(len(metrics), 1)).mean()
+
+
+def _summaries(run: runs.Run, episodes: Mapping[str, int] | None) -> dict[str, dict[str, Any]]:
+    found = {}
+    for name in SUITES if episodes is None else episodes:
+        pattern = f"{name}_{run.env_steps}steps_{'*' if episodes is None else episodes[name]}episodes_seed0.csv"
+        if paths := list((run.folder / "evaluation").glob(pattern)):
+            found[name] = SUITES[name].summarise(read_table(max(paths, key=lambda path: path.stat().st_size)))
+    return found
+
+
+def _error_rows(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    horizon = len(summary["error_cm"])
+    return [
+        {"horizon": horizon, "group": group, "step": k + 1, **{key: summary[group][key][k] for key in ERRORS[-2:]}}
+        for group in ("train", "ood")
+        for k in range(horizon)
+    ]

@@ -1,0 +1,91 @@
+"""What the notebooks share: checking their parameters, handing them out, and running them in batch."""
+
+from __future__ import annotations
+
+import ast
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from watchstep.errors import InputError, unknown
+from watchstep.files import bundled
+from watchstep.settings import convert
+
+INJECTED = "# Parameters\n"
+"""How the cell that papermill adds begins."""
+
+
+def check_parameters(namespace: dict[str, Any], **types: Any) -> None:
+    """Convert and range-check a notebook's parameters in place, and refuse any other that papermill set.
+
+    papermill itself only warns about a misspelt name, and then runs with the default. A parameter left at None
+    is passed over.
+    """
+    for cell in namespace.get("In", []):
+        if cell.startswith(INJECTED):
+            for node in ast.walk(ast.parse(cell)):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in types:
+                    raise unknown("parameter", node.id, types)
+    for name, hint in types.items():
+        if namespace[name] is not None:
+            namespace[name] = convert(name, namespace[name], hint)
+
+
+def sources() -> list[Path]:
+    return sorted(bundled("notebooks").glob("[0-9][0-9]_*.ipynb"))
+
+
+def copy_notebooks(folder: str | Path) -> list[Path]:
+    """Copy the notebooks into `folder`. One that is there already, and differs, is somebody's work: nothing is copied."""
+    folder = Path(folder).expanduser()
+    for source in sources():
+        if (folder / source.name).exists() and (folder / source.name).read_bytes() != source.read_bytes():
+            raise InputError(f"{folder / source.name} exists and was changed. Move it, or choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return [Path(shutil.copyfile(source, folder / source.name)) for source in sources() if source.parent != folder.resolve()]
+
+
+def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
+    """Run a notebook through papermill, in `folder` and on this very Python, and leave the executed copy there."""
+    import papermill
+    from jupyter_client.kernelspec import KernelSpecManager
+    from jupyter_client.manager import AsyncKernelManager
+
+    # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
+    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    folder.mkdir(parents=True, exist_ok=True)
+    target = folder.resolve() / source.name
+    try:
+        papermill.execute_notebook(source, target, dict(parameters), cwd=folder, progress_bar=False, km=manager)
+    except papermill.PapermillExecutionError as error:
+        raise InputError(f"{source.name} stopped: {error.evalue} (see {target})") from None
+    finally:
+        if manager.has_kernel:
+            from jupyter_core.utils import run_sync
+
+            run_sync(manager.shutdown_kernel)(now=False)
+    return target
+
+
+def demo(out: str | Path, changes: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+    """Run notebooks 01 to 05, each on what the one before made. `changes` holds more parameters, by number."""
+    folder = Path(out).expanduser()
+    if folder.resolve() == bundled("notebooks").resolve():
+        raise InputError(f"{folder} holds the notebooks themselves. Choose another folder.")
+    chain: dict[str, dict[str, Any]] = {
+        "01": {"out": "footholds.npz"},
+        "02": {"data": "footholds.npz"},
+        "03": {"out": "run"},
+        "04": {"run": "run"},
+        "05": {"run": "run", "out": "export"},
+    }
+    for source in sources():
+        if (number := source.name[:2]) in chain:
+            started = time.monotonic()
+            watch = f"; a few minutes, see {folder / 'run' / 'metrics.csv'}" if number == "03" else ""
+            print(f"{source.stem}{watch} ... ", end="", flush=True, file=sys.stderr)
+            execute(source, folder, chain[number] | {"figures": "figures"} | dict((changes or {}).get(number, {})))
+            print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)

@@ -1,0 +1,196 @@
+"""`sweep`: methods x seeds, each trained and then evaluated in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import cloudpickle
+import pandas as pd
+import submitit
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from watchstep.config import Config, Seed
+from watchstep.errors import InputError
+from watchstep.evaluation import suites
+from watchstep.evaluation.study import ERROR_FILE, Study
+from watchstep.learning import runs
+from watchstep.perception.views import METHODS
+from watchstep.process import available_cores
+from watchstep.settings import Within, convert
+from watchstep.tables import write_table
+from watchstep.terrain.catalog import TERRAINS
+from watchstep.training import plan, train
+
+MAX_RUNS = 1000
+
+
+@dataclass
+class Job(submitit.helpers.Checkpointable):
+    """One method and seed. Running it again does only what is left, so Slurm may requeue it at any time."""
+
+    folder: Path
+    config: Config
+    episodes: dict[str, int]  # by suite
+    methods: dict[str, Any]  # the registries, with whatever the user has added
+    terrains: dict[str, Any]
+
+    def __call__(self) -> None:
+        METHODS.update(self.methods)
+        TERRAINS.update(self.terrains)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / ".job"):  # a killed sweep's process may still be saving
+            (self.folder / ERROR_FILE).unlink(missing_ok=True)
+            try:
+                run = train(self.folder, self.config, resume=True, progress=False)
+                for suite, path in self.missing(run).items():
+                    scores = suites.evaluate(run, suite, self.episodes[suite], threads=self.config.threads)
+                    write_table(scores.episodes, path)
+            except Exception:
+                self.record_crash(traceback.format_exc())
+                raise
+
+    def missing(self, run: runs.Run) -> dict[str, Path]:
+        wanted = [suite for suite in self.episodes if suite != "footholds" or suites.predicts_footholds(run)]
+        paths = {suite: suites.episodes_path(run, suite, self.episodes[suite]) for suite in wanted}
+        return {suite: path for suite, path in paths.items() if not path.exists()}
+
+    def finished(self) -> bool:
+        if not runs.checkpoints(self.folder) or (self.folder / ERROR_FILE).exists():
+            return False
+        try:
+            run = runs.load(self.folder)
+        except InputError:  # the job will say what is wrong with it
+            return False
+        return run.env_steps >= self.config.steps and not self.missing(run)
+
+    def record_crash(self, text: str) -> None:
+        if not (self.folder / ERROR_FILE).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / ERROR_FILE).write_text(text, encoding="utf-8")
+
+
+def sweep(
+    out: str | Path, methods: Sequence[str] = ("fpm", "hm", "blind"), seeds: Sequence[int] = (0, 1, 2),
+    config: Config | None = None, *, suite_names: Sequence[str] = tuple(suites.SUITES),
+    episodes: int | str | None = None, workers: int = 0, executor: str = "local",
+    slurm: Mapping[str, Any] | None = None, progress: bool = True, **overrides: Any,
+) -> pd.DataFrame:  # fmt: skip
+    """Train and evaluate each method with each seed, and return the table that is also saved as `scores.csv`.
+
+    Finished runs are skipped and broken ones resumed. One that crashes is a row with its error.
+
+    Args:
+        out: the sweep's folder. Each run goes into `<method>_seed<n>` inside it.
+        methods: names from `perception/views.py`.
+        seeds: each method is trained once with each.
+        config: the settings that all runs share; `overrides` change them, as in `train`.
+        suite_names: the benchmarks to run on each.
+        episodes: per terrain, as in `evaluate`.
+        workers: how many run at once; 0 for one per core locally, and for no limit on Slurm.
+        executor: `local` or `slurm`.
+        slurm: arguments of submitit's Slurm executor, such as `{"partition": "cpu", "time": 240}`.
+        progress: whether to show a progress bar.
+    """
+    folder, config = Path(out).expanduser().resolve(), (config or Config()).override(overrides)
+    methods = list(dict.fromkeys(name.strip().lower() for name in convert("methods", methods, tuple[str, ...])))
+    seeds = list(dict.fromkeys(convert("seeds", seeds, tuple[Seed, ...])))
+    executor = convert("executor", executor, Literal["local", "slurm"])
+    workers = convert("workers", workers, Annotated[int, Within(0, MAX_RUNS)])
+    if len(methods) * len(seeds) > MAX_RUNS:
+        raise InputError(f"methods x seeds is over the limit of {MAX_RUNS:,} runs.")
+    counts = {name: suites.episode_count(name, episodes) for name in map(str.lower, suite_names)}
+    config = config.override({"threads": config.threads or 1})  # fixed, since results depend on it in the last bit
+    jobs = [
+        Job(folder / f"{name}_seed{seed}", config.override({"perception": name, "seed": seed}), counts, METHODS, TERRAINS)
+        for seed in seeds
+        for name in methods
+    ]
+    for job in jobs:  # refuse bad names and clashing settings before any work; a damaged run is its job's to report
+        with contextlib.suppress(runs.DamagedCheckpoint):
+            plan(job.folder, job.config, resume=True)
+    pending = [job for job in jobs if not job.finished()]
+    with tqdm(total=len(jobs), initial=len(jobs) - len(pending), unit="run", disable=not progress) as bar:
+        if executor == "local":
+            _run_locally(pending, workers or max(available_cores() // config.threads, 1), bar)
+        elif pending:
+            _run_on_slurm(pending, folder, {"array_parallelism": workers or MAX_RUNS, **(slurm or {})}, bar)
+    study = Study.of_runs({job.folder: job.config for job in jobs}, counts)
+    study.save(folder)
+    return study.scores
+
+
+def _run_locally(jobs: Sequence[Job], workers: int, bar: tqdm) -> None:
+    children: list[subprocess.Popen[bytes]] = []
+    stopping = threading.Event()
+
+    def run(job: Job) -> None:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with (job.folder / "log.txt").open("ab") as log:
+            command = [sys.executable, "-m", __name__]
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        children.append(child)
+        assert child.stdin is not None
+        with contextlib.suppress(BrokenPipeError, ValueError), child.stdin:
+            if not stopping.is_set():
+                child.stdin.write(cloudpickle.dumps(job))
+                child.stdin.flush()
+                child.wait()
+        if child.wait() and not stopping.is_set():
+            job.record_crash(f"The process ended with code {child.returncode}; see log.txt.")
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for future in as_completed([pool.submit(run, job) for job in jobs]):
+            future.result()
+            bar.update()
+    finally:
+        stopping.set()
+        for child in children:
+            if child.stdin:
+                child.stdin.close()  # it saves, and stops
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_on_slurm(jobs: Sequence[Job], folder: Path, options: Mapping[str, Any], bar: tqdm) -> None:
+    if not submitit.SlurmExecutor.affinity() > 0:
+        raise InputError("Slurm's commands were not found on this machine. Leave the executor at local.")
+    executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=100)
+    defaults = {"job_name": "watchstep", "time": 24 * 60, "cpus_per_task": jobs[0].config.threads, "mem": "8G"}
+    try:
+        executor.update_parameters(**{**defaults, **options})
+        submitted = dict(zip(executor.submit_array(jobs), jobs, strict=True))
+    except (ValueError, submitit.core.utils.FailedJobError) as error:
+        raise InputError(f"Slurm did not take the jobs: {error}") from None
+    for handle in submitit.helpers.as_completed(list(submitted), poll_frequency=2):
+        if error_of_job := handle.exception():
+            submitted[handle].record_crash(f"{error_of_job}\nSlurm job {handle.job_id} failed.")
+        bar.update()
+
+
+def _work() -> None:
+    """A local worker: run the job that the sweep pipes in, and stop as on Ctrl-C when that pipe closes."""
+    job = pickle.load(sys.stdin.buffer)
+
+    def stop_with_the_sweep() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=stop_with_the_sweep, daemon=True).start()
+    job()
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,27 @@
+"""Figures. One style, in Okabe and Ito's colour-blind-safe colours, with units on every axis."""
+
+from watchstep.viz.curves import LiveCurves, training_curves
+from watchstep.viz.gait import footprints, gait_diagram, patches_on_map
+from watchstep.viz.ground import draw_tile, gallery
+from watchstep.viz.results import regression_line, score_plot, score_table
+from watchstep.viz.scene import draw_scene
+from watchstep.viz.style import PREDICTED, STEP_COLOURS, method_palette, save, use_style
+
+__all__ = [
+    "PREDICTED",
+    "STEP_COLOURS",
+    "LiveCurves",
+    "draw_scene",
+    "draw_tile",
+    "footprints",
+    "gait_diagram",
+    "gallery",
+    "method_palette",
+    "patches_on_map",
+    "regression_line",
+    "save",
+    "score_plot",
+    "score_table",
+    "training_curves",
+    "use_style",
+]

@@ -1,0 +1,45 @@
+"""Colours, and saving figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import seaborn as sns
+from matplotlib.figure import Figure
+
+from watchstep.perception.views import METHODS
+
+PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
+FOOT_COLOURS = {"left": "#009E73", "right": "#0072B2"}
+STEP_COLOURS = dict(enumerate(PALETTE, start=1))
+PREDICTED = "#D41FA5"
+_METHOD_COLOURS = {
+    "fpm": PREDICTED, "fpm1": "#882255", "fpm3": "#CC79A7", "fpm-cnn": "#332288", "fpm1-cnn": "#56B4E9",
+    "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933", "blind": "#555555",
+}  # fmt: skip
+
+
+def use_style() -> None:
+    """Set seaborn's theme for the figures that follow. Text is never read as mathematics: names stay names."""
+    settings = {
+        "figure.dpi": 90, "savefig.dpi": 130, "figure.constrained_layout.use": True, "text.parse_math": False,
+        "grid.color": "0.9", "legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False,
+    }  # fmt: skip
+    sns.set_theme(context="notebook", style="whitegrid", palette=PALETTE, font_scale=0.9, rc=settings)
+
+
+def method_palette(methods: Iterable[str]) -> dict[str, str]:
+    """A colour for each method, the same in every figure, in the registry's order."""
+    present = list(dict.fromkeys(methods))
+    ordered = [name for name in METHODS if name in present] + [name for name in present if name not in METHODS]
+    return {name: _METHOD_COLOURS.get(name, PALETTE[-1 - index % len(PALETTE)]) for index, name in enumerate(ordered)}
+
+
+def save(figure: Figure, name: str, folder: str | Path | None = None) -> None:
+    """Write `<name>.png` and `<name>.pdf`. The default folder is `figures`: in a checkout's notebooks, the checkout's."""
+    if folder is None:
+        folder = "../figures" if Path("../watchstep/viz").is_dir() else "figures"
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    figure.savefig(Path(folder) / f"{name}.png", bbox_inches="tight")
+    figure.savefig(Path(folder) / f"{name}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
