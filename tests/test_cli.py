@@ -50,11 +50,16 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, cause, tmp_path, 
 def test_train_with_overrides_then_resume_with_only_the_steps(tmp_path, capsys):
     (tmp_path / "tiny.yaml").write_text(TINY.to_yaml())
     start = ["train", "--out", str(tmp_path / "a run")]
-    assert main([*start, "--config", str(tmp_path / "tiny.yaml"), "--steps", "1", "--seed", "3", "--rewards.slip", "-0.7"]) == 0
+    assert (
+        main([*start, "--config", str(tmp_path / "tiny.yaml"), "--steps", "1", "--seed", "3", "--rewards.slip", "-0.7"])
+        == 0
+    )
     assert main(start) == 2 and "--resume" in capsys.readouterr().err
     assert main([*start, "--resume", "--steps", "1.5e3"]) == 0
     assert "1,536 steps" in capsys.readouterr().out
-    assert Config.load(tmp_path / "a run/config.yaml") == TINY.override({"steps": 1500, "seed": 3, "rewards.slip": -0.7})
+    assert Config.load(tmp_path / "a run/config.yaml") == TINY.override(
+        {"steps": 1500, "seed": 3, "rewards.slip": -0.7}
+    )
 
 
 def test_evaluate_prints_json_and_keeps_the_episodes(tmp_path, tiny_run, capsys):

@@ -37,7 +37,14 @@ def test_scripted_motions(motion, success):
 
 
 def test_the_authors_protocol_drops_the_fall_at_2_s_and_ours_counts_it():
-    episodes = [scripted(1), scripted(0.5), scripted(0), scripted(1, 2.0), scripted(1, 5.0), scripted(0, command=(0.05, 0))]
+    episodes = [
+        scripted(1),
+        scripted(0.5),
+        scripted(0),
+        scripted(1, 2.0),
+        scripted(1, 5.0),
+        scripted(0, command=(0.05, 0)),
+    ]
     summary = scoring.summarise_locomotion(pd.concat(episodes, ignore_index=True))
     assert summary == {"train": 50, "falls_train": 25, "all_falls": {"train": 44, "falls_train": 40}}
 
@@ -45,7 +52,12 @@ def test_the_authors_protocol_drops_the_fall_at_2_s_and_ours_counts_it():
 def test_a_terrain_where_all_fall_early_scores_nothing_rather_than_vanishing():
     episodes = [scripted(1), scripted(1), scripted(1), scripted(1, 2.0, terrain="stones")]
     summary = scoring.summarise_locomotion(pd.concat(episodes, ignore_index=True))
-    assert (summary["train"], summary["stones"], summary["falls_train"], summary["all_falls"]["train"]) == (50, 0, 50, 60)
+    assert (summary["train"], summary["stones"], summary["falls_train"], summary["all_falls"]["train"]) == (
+        50,
+        0,
+        50,
+        60,
+    )
 
 
 def test_corridor_scores():
@@ -53,7 +65,12 @@ def test_corridor_scores():
     rows = scoring.score_corridor(xy, np.full((4, 3), 0.6), np.array([np.nan, np.nan, np.nan, 4.0]))
     assert rows.success.tolist() == pytest.approx([1, 0.5, 0, 0.25])
     summary = scoring.summarise_corridor(rows.assign(terrain=list("abcd"), group=["sparse"] * 2 + ["stepped"] * 2))
-    assert (summary["all"], summary["sparse"], summary["reached"]["all"], summary["fell"]["stepped"]) == (43.75, 75, 25, 50)
+    assert (summary["all"], summary["sparse"], summary["reached"]["all"], summary["fell"]["stepped"]) == (
+        43.75,
+        75,
+        25,
+        50,
+    )
 
 
 @pytest.mark.parametrize("preset", ["lab", "paper"])
@@ -77,7 +94,9 @@ def test_corridor_suite(pretrained):
     scores = watchstep.evaluate(pretrained, "corridor", 1, threads=1)
     assert len(scores.episodes[["terrain", "wall"]].drop_duplicates()) == 39
     assert scores["continuous"] > 80
-    assert scores["all"] == pytest.approx((3 * scores["sparse"] + 4 * scores["stepped"] + 6 * scores["continuous"]) / 13, abs=0.02)
+    assert scores["all"] == pytest.approx(
+        (3 * scores["sparse"] + 4 * scores["stepped"] + 6 * scores["continuous"]) / 13, abs=0.02
+    )
 
 
 def test_footholds_suite(pretrained):

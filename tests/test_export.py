@@ -67,8 +67,17 @@ def test_the_pretrained_file_matches_torch_and_keeps_the_contract(pretrained, ex
     policy = OnnxPolicy(exported)
     assert_parity(pretrained, policy, seconds=4)
     assert policy.meta["joint_names"][3] == "left_knee_joint" and len(policy.meta["joint_names"]) == 29
-    assert (policy.meta["stiffness"][3], policy.meta["damping"][3], policy.meta["default_joint_pos"][3]) == (150, 4, 0.55)
-    assert [policy.meta[key] for key in ("format_version", "step_dt", "heights_origin", "heights_resolution")] == [1, 0.02, [-1.2, -0.8], 0.05]
+    assert (policy.meta["stiffness"][3], policy.meta["damping"][3], policy.meta["default_joint_pos"][3]) == (
+        150,
+        4,
+        0.55,
+    )
+    assert [policy.meta[key] for key in ("format_version", "step_dt", "heights_origin", "heights_resolution")] == [
+        1,
+        0.02,
+        [-1.2, -0.8],
+        0.05,
+    ]
     assert sorted(path.name for path in exported.parent.iterdir()) == ["policy.onnx", "requirements.txt"]
     assert b".py" not in exported.read_bytes().replace(b"pytorch", b"")
 

@@ -80,7 +80,9 @@ def test_images_and_arrays_give_the_same_ground(tmp_path):
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     np.save(tmp_path / "array.npy", grey / 255)
     for name in ("grey.png", "rgb.png", "deep.png", "array.npy"):
-        np.testing.assert_allclose(HeightMap.read(tmp_path / name, 0.1, 2).heights, [[0.8, 0], [1.6, 0.4], [1.2, 2]], atol=1e-6)
+        np.testing.assert_allclose(
+            HeightMap.read(tmp_path / name, 0.1, 2).heights, [[0.8, 0], [1.6, 0.4], [1.2, 2]], atol=1e-6
+        )
 
 
 def test_the_top_right_of_the_picture_is_ahead_and_to_the_left(tmp_path):
@@ -114,7 +116,9 @@ def test_a_real_staircase_image(outside):
 def test_train_resume_and_evaluate_on_own_terrain(tmp_path, pretrained):
     path = tmp_path / "bumps.npy"
     np.save(path, np.random.default_rng(0).uniform(size=(30, 40)))
-    config = TINY.override({"steps": 1500, "terrain": {"kinds": "file", "file": str(path), "cell_size": 0.3, "height_scale": 0.04}})
+    config = TINY.override(
+        {"steps": 1500, "terrain": {"kinds": "file", "file": str(path), "cell_size": 0.3, "height_scale": 0.04}}
+    )
     own = HeightMap.from_config(config.terrain)
     watchstep.train(tmp_path / "whole", config, progress=False)
     watchstep.train(tmp_path / "parts", config, steps=1, progress=False)

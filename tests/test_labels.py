@@ -73,7 +73,10 @@ def test_a_step_taken_after_long_standing_is_no_label():
 def test_random_gaits_against_a_plain_loop(feet, horizon):
     rng, length = np.random.default_rng(feet + horizon), 120
     for _ in range(10):
-        pictures = ["".join("#" * rng.integers(3, 12) + "." * rng.integers(4, 10) for _ in range(20))[:length] for _ in range(feet)]
+        pictures = [
+            "".join("#" * rng.integers(3, 12) + "." * rng.integers(4, 10) for _ in range(20))[:length]
+            for _ in range(feet)
+        ]
         labels = label_touchdowns(*contacts(*pictures), horizon)
         landings = [[t for t in range(1, length) if foot[t - 1 : t + 3] == ".###"] for foot in pictures]
         for frame in range(length):

@@ -34,7 +34,9 @@ def test_patches_match_plain_indexing():
     for robot, foot in np.ndindex(40, 4):
         x, y = footholds[robot, foot]
         rows, columns = round((x + 0.8) / 0.05) + np.arange(-3, 4), round((y + 0.5) / 0.05) + np.arange(-2, 3)
-        np.testing.assert_array_equal(patches.heights[robot, foot], maps[robot][np.ix_(rows.clip(0, 32), columns.clip(0, 20))].ravel())
+        np.testing.assert_array_equal(
+            patches.heights[robot, foot], maps[robot][np.ix_(rows.clip(0, 32), columns.clip(0, 20))].ravel()
+        )
         outside = (rows != rows.clip(0, 32))[:, None] | (columns != columns.clip(0, 20))
         np.testing.assert_array_equal(patches.off_map[robot, foot], outside.ravel())
 
@@ -111,8 +113,13 @@ def test_attention_equals_torchs_multi_head_attention():
     for name in ("fuse", "query"):
         getattr(encoder, name).register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
     attended = encoder(torch.randn(3, encoder.rest + 2 * 693))[:, -96:]
-    q, k, v = (t.view(3, -1, 32, 3).transpose(1, 2) for t in (seen["query"], encoder.key(seen["fuse"]), encoder.value(seen["fuse"])))
-    torch.testing.assert_close(attended, torch.nn.functional.scaled_dot_product_attention(q, k, v).flatten(1), atol=1e-5, rtol=0)
+    q, k, v = (
+        t.view(3, -1, 32, 3).transpose(1, 2)
+        for t in (seen["query"], encoder.key(seen["fuse"]), encoder.value(seen["fuse"]))
+    )
+    torch.testing.assert_close(
+        attended, torch.nn.functional.scaled_dot_product_attention(q, k, v).flatten(1), atol=1e-5, rtol=0
+    )
 
 
 def test_there_are_eleven_methods():

@@ -19,8 +19,9 @@ from watchstep.tables import read_table, write_table
 
 def test_a_killed_sweep_ends_with_the_same_table_and_then_does_nothing(tmp_path, tiny_run):
     (tmp_path / "tiny.yaml").write_text(TINY.to_yaml())
-    command = [sys.executable, "-m", "watchstep", "sweep", "--out", tmp_path / "killed", "--config", tmp_path / "tiny.yaml",
-               "--methods", "fpm", "--seeds", "0", "--suites", "locomotion", "--episodes", "1"]  # fmt: skip
+    command = [sys.executable, "-m", "watchstep", "sweep", "--out", tmp_path / "killed",
+               "--config", tmp_path / "tiny.yaml", "--methods", "fpm", "--seeds", "0",
+               "--suites", "locomotion", "--episodes", "1"]  # fmt: skip
     folder = tmp_path / "killed/fpm_seed0"
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as parent:
         while parent.poll() is None and not ((folder / "metrics.csv").exists() and len(runs.read_metrics(folder))):
@@ -56,19 +57,22 @@ def test_a_crashed_seed_is_shown_and_a_method_from_a_notebook_reaches_the_worker
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Slurm's commands are mocked with shell scripts")
 def test_slurm_gets_one_array_with_the_options(tmp_path, monkeypatch):
+    array = 'SLURM_JOB_ID=7$i SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$i SLURM_NTASKS=1 bash "$1"'
     scripts = {
-        "sbatch": f'cp "$1" {tmp_path}/submitted; SLURM_JOB_ID=7 SLURM_NTASKS=1 bash "$1" >/dev/null 2>&1; echo Submitted batch job 7',
+        "sbatch": f'cp "$1" {tmp_path}/submitted; for i in 0 1; do {array} &>/dev/null & done; echo batch job 7',
         "srun": 'while [ "${1#--}" != "$1" ]; do case $1 in --output|--error) shift;; esac; shift; done; exec "$@"',
-        "sacct": "echo 'JobID|State|NodeList'; echo '7|COMPLETED|here'",
+        "sacct": "echo 'JobID|State|NodeList'; echo '7_0|RUNNING|here'; echo '7_1|RUNNING|here'",
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     options = {"suite_names": [], "steps": 1, "executor": "slurm", "progress": False}
-    table = watchstep.sweep(tmp_path / "out", ["blind"], [0], TINY, slurm={"partition": "short"}, **options)
-    assert table.status.tolist() == ["done"]
-    assert "#SBATCH --partition=short" in (tmp_path / "submitted").read_text()
+    table = watchstep.sweep(tmp_path / "out", ["blind"], [0, 1], TINY, slurm={"partition": "short"}, **options)
+    assert table.status.tolist() == ["done", "done"]
+    assert {"#SBATCH --partition=short", "#SBATCH --array=0-1%2"} < set(
+        (tmp_path / "submitted").read_text().split("\n")
+    )
     with pytest.raises(InputError, match="partishun"):
         watchstep.sweep(tmp_path / "out", ["hm"], [0], TINY, slurm={"partishun": "short"}, **options)
 

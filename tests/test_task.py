@@ -145,7 +145,9 @@ def test_commands_cover_all_directions_turning_and_standing():
     commands.draw(torch.arange(4000), torch.zeros(4000))
     commands.refresh(torch.zeros(4000))
     vx, vy, yaw_rate = commands.value.T
-    np.testing.assert_allclose([commands.value.amin(0), commands.value.amax(0)], [[-1, -0.5, -1], [1, 0.5, 1]], atol=0.01)
+    np.testing.assert_allclose(
+        [commands.value.amin(0), commands.value.amax(0)], [[-1, -0.5, -1], [1, 0.5, 1]], atol=0.01
+    )
     on_the_spot = (vx == 0) & (vy == 0)
     assert (on_the_spot & (yaw_rate == 0)).float().mean() == pytest.approx(0.086, abs=0.015)
     assert (on_the_spot & (yaw_rate != 0)).float().mean() == pytest.approx(0.054, abs=0.015)
@@ -163,10 +165,13 @@ def test_a_robot_that_tracks_perfectly_reaches_the_top_level(preset, commands):
         yaw = torch.atan2(task.now.sin, task.now.cos) + task.command[:, 2] * 10 * STEP_DT
         velocity = torch.stack([*rotate(*task.command.T[:2], yaw.cos(), yaw.sin()), 0 * yaw], dim=1)
         quat = torch.stack([(yaw / 2).cos(), 0 * yaw, 0 * yaw, (yaw / 2).sin()], dim=1)
-        state = state._replace(base_pos_w=state.base_pos_w + velocity * 10 * STEP_DT, base_quat=quat, lin_vel_w=velocity)
-        for buffer, per_step in ((task.age, 1), (task.commands.steps_left, -1), (task.commanded, velocity.norm(dim=1) * STEP_DT),
-                                 (task.covered, velocity.norm(dim=1) * STEP_DT)):  # fmt: skip
-            buffer += 9 * per_step
+        state = state._replace(
+            base_pos_w=state.base_pos_w + velocity * 10 * STEP_DT, base_quat=quat, lin_vel_w=velocity
+        )
+        task.age += 9
+        task.commands.steps_left -= 9
+        for distance in (task.commanded, task.covered):
+            distance += 9 * velocity.norm(dim=1) * STEP_DT
         fell, finished = task.judge(state)
         assert not fell.any()
         if len(ids := finished.nonzero()[:, 0]):

@@ -203,7 +203,10 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
     add_tile(spec, tile)
     whole, rng, touching = spec.compile(), np.random.default_rng(0), 0
     with calm_env([tile], robots=60) as env:
-        xy, yaw = torch.tensor(rng.uniform([0, -0.6], [3.5, 0.6], (60, 2))).float(), torch.tensor(rng.uniform(-3, 3, 60))
+        xy, yaw = (
+            torch.tensor(rng.uniform([0, -0.6], [3.5, 0.6], (60, 2))).float(),
+            torch.tensor(rng.uniform(-3, 3, 60)),
+        )
         start = env.task.standing(torch.arange(60), xy, yaw.float())
         start.base_pos_w[:, 2] = start.base_pos_w[:, 2].clamp(0.7, 3.0 if tile.extent == 10 else 0.8) - 0.06
         start.joint_pos[:, :12] += torch.tensor(rng.uniform(-0.25, 0.25, (60, 12)))

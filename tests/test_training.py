@@ -82,7 +82,9 @@ def test_a_resumed_run_is_bit_identical(tmp_path, tiny_run, stop):
 
 
 def test_the_paper_preset_resumes_exactly_too(tmp_path):
-    paper = Config.from_preset("paper").override({"threads": 2, "steps": 3 * 16 * 24, "terrain.kinds": "rough", "ppo.robots": 16})
+    paper = Config.from_preset("paper").override(
+        {"threads": 2, "steps": 3 * 16 * 24, "terrain.kinds": "rough", "ppo": {"robots": 16, "epochs": 1}}
+    )
     train(tmp_path / "whole", paper)
     train(tmp_path / "parts", paper, steps=1)
     train(tmp_path / "parts", paper, resume=True)
@@ -92,10 +94,24 @@ def test_the_paper_preset_resumes_exactly_too(tmp_path):
 def test_killed_at_random_moments_under_other_hash_seeds_it_ends_the_same(tmp_path, tiny_run):
     (tmp_path / "tiny.yaml").write_text(TINY.override({"checkpoint_every_s": 0.1}).to_yaml())
     folder = tmp_path / "run"
-    command = [sys.executable, "-m", "watchstep", "train", "--out", folder, "--config", tmp_path / "tiny.yaml", "--resume"]
+    command = [
+        sys.executable,
+        "-m",
+        "watchstep",
+        "train",
+        "--out",
+        folder,
+        "--config",
+        tmp_path / "tiny.yaml",
+        "--resume",
+    ]
     for hash_seed, rows in (("1", 3), ("2", 6)):
-        with subprocess.Popen(command, env=os.environ | {"PYTHONHASHSEED": hash_seed}, stderr=subprocess.DEVNULL) as child:
-            while child.poll() is None and not ((folder / "metrics.csv").exists() and len(runs.read_metrics(folder)) >= rows):
+        with subprocess.Popen(
+            command, env=os.environ | {"PYTHONHASHSEED": hash_seed}, stderr=subprocess.DEVNULL
+        ) as child:
+            while child.poll() is None and not (
+                (folder / "metrics.csv").exists() and len(runs.read_metrics(folder)) >= rows
+            ):
                 time.sleep(0.01)
             child.kill()
         assert watchstep.load(folder).iteration <= 8
@@ -141,6 +157,20 @@ def test_an_interrupted_cell_saves_its_work_and_leaks_nothing(tmp_path, tiny_run
     assert counts[-1] <= counts[0]
     assert signal.getsignal(signal.SIGINT) is handler
     assert torch.equal(torch.get_rng_state(), random_state) and torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_middle_of_a_refit_lets_it_finish(tmp_path, tiny_run, monkeypatch, number):
+    loss = watchstep.FootholdModel.loss
+    monkeypatch.setattr(watchstep.FootholdModel, "loss", lambda *args: signal.raise_signal(number) or loss(*args))
+    before = signal.signal(number, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    signal.signal(number, before)
+    monkeypatch.undo()
+    assert watchstep.load(tmp_path).iteration == 4
+    train(tmp_path, resume=True)
+    assert_same_run(tmp_path, tiny_run.folder)
 
 
 def poison_reward(learner, monkeypatch):
@@ -245,7 +275,10 @@ def test_muon_steps_along_the_polar_factor():
     u, _, v = torch.linalg.svd(gradient, full_matrices=False)
     assert torch.cosine_similarity(orthogonalise(gradient, torch.float32).flatten(), (u @ v).flatten(), dim=0) > 0.97
     ours, theirs = torch.zeros(12, 30, requires_grad=True), torch.zeros(12, 30, requires_grad=True)
-    optimizers = MuonAdam([ours], [], 0.01, torch.float32), torch.optim.Muon([theirs], 0.01, 0, adjust_lr_fn="match_rms_adamw")
+    optimizers = (
+        MuonAdam([ours], [], 0.01, torch.float32),
+        torch.optim.Muon([theirs], 0.01, 0, adjust_lr_fn="match_rms_adamw"),
+    )
     for step in range(3):
         ours.grad, theirs.grad = gradient.roll(step), gradient.roll(step)
         for optimizer in optimizers:

@@ -19,7 +19,9 @@ def crosses_four_metres(path, xml, seed, speed):
     model = spec.compile()
     model.opt.timestep, model.dof_armature[6:] = 0.002, 0.01
     data = mujoco.MjData(model)
-    q, v = ([getattr(model.joint(name), address)[0] for name in meta["joint_names"]] for address in ("qposadr", "dofadr"))
+    q, v = (
+        [getattr(model.joint(name), address)[0] for name in meta["joint_names"]] for address in ("qposadr", "dofadr")
+    )
     data.qpos[2], data.qpos[q] = 0.78, meta["default_joint_pos"]
     targets, state = np.array(meta["default_joint_pos"]), np.zeros(shapes["state"][1])
 
@@ -38,7 +40,9 @@ def crosses_four_metres(path, xml, seed, speed):
             "heights": noisy(np.full(shapes["heights"][1:], -data.qpos[2]), 0.02),
             "state": state,
         }
-        (new_targets,), _, (state,) = session.run(None, {k: np.array([x], dtype=np.float32) for k, x in readings.items()})
+        (new_targets,), _, (state,) = session.run(
+            None, {k: np.array([x], dtype=np.float32) for k, x in readings.items()}
+        )
         for substep in range(10):
             targets = new_targets if substep == 5 else targets
             torque = meta["stiffness"] * (targets - data.qpos[q]) - meta["damping"] * data.qvel[v]

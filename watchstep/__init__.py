@@ -6,9 +6,14 @@ The names below load on first use, so importing the package is instant.
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any
 
 __version__ = "0.1.0"
+
+# By default torch's idle threads spin for milliseconds. When anything else wants a core, they starve the thread
+# that they are waiting for, and training slows down many times over. This is read when torch is first imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 _HOMES = {
     "Config": "watchstep.config",

@@ -44,7 +44,9 @@ def _training(threads: int, scratch: Path) -> dict[str, float]:
     """The default `train` from its call to its return, through one refit: start-up, logs and checkpoints included."""
     config = Config(threads=threads)
     steps = config.fpm.refit_every * config.steps_per_iteration
-    return {"steps_per_s": steps / seconds(lambda: watchstep.train(scratch / "run", config, steps=steps, progress=False))}
+    return {
+        "steps_per_s": steps / seconds(lambda: watchstep.train(scratch / "run", config, steps=steps, progress=False))
+    }
 
 
 def _paper(threads: int, scratch: Path) -> dict[str, float]:
@@ -73,7 +75,7 @@ def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
             for _ in range(1 if name == "ame2" else 3):
                 learner.collect()
                 updates.append(seconds(learner.ppo.update))
-        run = Run(scratch, config, Policy(config).eval(), 0, 0, 0)
+        run = Run(scratch, config, 0, 0, 0, Policy(config).eval())
         inputs = {key: value.numpy() for key, value in standing_inputs(run).items()}
         costs[name] = {
             "actor_inputs": run.policy.observer.size,
@@ -120,7 +122,11 @@ def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]
     threads, parts = convert("threads", threads, Count), list(only or PARTS)
     for name in set(parts) - PARTS.keys():
         raise unknown("part", name, PARTS)
-    machine = {"system": f"{platform.system()} {platform.machine()}", "threads": threads, "bfloat16": has_bfloat16("cpu")}
+    machine = {
+        "system": f"{platform.system()} {platform.machine()}",
+        "threads": threads,
+        "bfloat16": has_bfloat16("cpu"),
+    }
     results: dict[str, Any] = {"machine": machine | {"mujoco": mujoco.__version__, "torch": torch.__version__}}
     baselines = [baseline_rate(threads)]
     for name in parts:
@@ -140,4 +146,6 @@ def report(results: dict[str, Any]) -> str:
     tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features") if name in results}
     rates = flatten({name: part for name, part in results.items() if name not in tables})
     lines = [f"{key:<42}{f'{value:,.1f}' if isinstance(value, float) else value}" for key, value in rates]
-    return "\n\n".join(["\n".join(lines), *(table.to_string(float_format="{:.3g}".format, na_rep="") for table in tables.values())])
+    return "\n\n".join(
+        ["\n".join(lines), *(table.to_string(float_format="{:.3g}".format, na_rep="") for table in tables.values())]
+    )

@@ -154,7 +154,9 @@ def _evaluate(args: argparse.Namespace) -> None:
 
     run, suite = watchstep.load(args.run), args.suite.lower()
     count = episode_count(suite, args.episodes)
-    scores = watchstep.evaluate(run, suite, count, seed=args.seed, terrain=own, threads=args.threads, progress=not args.json)
+    scores = watchstep.evaluate(
+        run, suite, count, seed=args.seed, terrain=own, threads=args.threads, progress=not args.json
+    )
     print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
     if args.out or args.run != "pretrained":
         path = Path(args.out) if args.out else episodes_path(run, suite, count, int(float(args.seed)), own)
@@ -163,7 +165,9 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 def _sweep(args: argparse.Namespace) -> None:
     config = _config(args)
-    methods, seeds, suites = ([x for word in words for x in word.split(",") if x] for words in (args.methods, args.seeds, args.suites))
+    methods, seeds, suites = (
+        [x for word in words for x in word.split(",") if x] for words in (args.methods, args.seeds, args.suites)
+    )
     if methods == ["all"]:
         from watchstep.perception.views import METHODS
 
@@ -173,7 +177,16 @@ def _sweep(args: argparse.Namespace) -> None:
         args.out, methods, seeds, config, suite_names=suites, episodes=args.episodes, workers=args.workers,
         executor="local" if args.slurm is None else "slurm", slurm=slurm, **_changes(args),
     )  # fmt: skip
-    shown = ["method", "seed", "status", "env_steps", "terrain_level", "locomotion.train", "locomotion.ood", "corridor.all"]
+    shown = [
+        "method",
+        "seed",
+        "status",
+        "env_steps",
+        "terrain_level",
+        "locomotion.train",
+        "locomotion.ood",
+        "corridor.all",
+    ]
     print(table.filter(shown).round(2).to_string(index=False))
     if len(crashed := table[table.status == "crashed"]):
         reasons = "; ".join(f"{row.run}: {row.error}" for row in crashed.itertuples())
@@ -215,6 +228,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"watchstep: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("watchstep: interrupted. Training was saved, and can be resumed.", file=sys.stderr)
+        print("watchstep: interrupted. Any training under way was saved.", file=sys.stderr)
         return 130
     return 0

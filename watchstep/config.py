@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,7 +17,7 @@ STEP_DT = 0.02
 """The control period, in seconds. One environment step is one such period of one robot."""
 TOP_LEVEL = 9
 MAX_ROBOTS = 16_384
-MAX_ROLLOUT_SAMPLES = 1_000_000
+MAX_ROLLOUT_SAMPLES = 500_000
 
 Share = Annotated[float, Within(0, 1)]
 Size = Annotated[float, Within(0, 100)]
@@ -222,7 +223,8 @@ class Config(Settings):
             "observation.map_cells, patch_cells and critic_cells must be odd, to have a centre": all(
                 cells % 2 for cells in (*seen.map_cells, *seen.patch_cells, *seen.critic_cells)
             ),
-            f"observation.gait_period must be a multiple of {2 * STEP_DT}": abs(half_period - round(half_period)) < 1e-6,
+            f"observation.gait_period must be a multiple of {2 * STEP_DT}": abs(half_period - round(half_period))
+            < 1e-6,
             "rewards.gait and rewards.clearance need a clock: set observation.gait_period, or set them to 0": (
                 seen.gait_period > 0 or self.rewards.gait == self.rewards.clearance == 0
             ),
@@ -232,6 +234,10 @@ class Config(Settings):
             f"ppo.robots x ppo.rollout_steps must be between 2 x ppo.minibatches and {MAX_ROLLOUT_SAMPLES:,}": (
                 2 * self.ppo.minibatches <= samples <= MAX_ROLLOUT_SAMPLES
             ),
+            "ppo.robots x ppo.rollout_steps x the cells observed is over the limit of 500 million": (
+                samples * (math.prod(seen.critic_cells) + max(2 * math.prod(seen.patch_cells), 693)) <= 5e8
+            ),
+            "every weight in rewards is zero": any(getattr(self.rewards, name) for name in NO_REWARDS),
         }
         for message, holds in rules.items():
             if not holds:

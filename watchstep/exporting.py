@@ -30,7 +30,7 @@ def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
         "base_ang_vel": torch.zeros(1, 3),
         "base_quat": torch.tensor([[1.0, 0, 0, 0]]),
         "command": torch.zeros(1, 3),
-        "joint_pos": observer.proprioception.default_pos[None].clone(),
+        "joint_pos": observer.drive.default_pos[None].clone(),
         "joint_vel": torch.zeros(1, g1.JOINTS),
         "heights": torch.full((1, *observer.sampler.map_cells), -0.77),
         "state": torch.zeros(1, run.policy.state_size),

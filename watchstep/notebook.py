@@ -39,13 +39,15 @@ def sources() -> list[Path]:
 
 
 def copy_notebooks(folder: str | Path) -> list[Path]:
-    """Copy the notebooks into `folder`. One that is there already, and differs, is somebody's work: nothing is copied."""
+    """Copy the notebooks into `folder`, unless a changed one is there already: that is somebody's work."""
     folder = Path(folder).expanduser()
     for source in sources():
         if (folder / source.name).exists() and (folder / source.name).read_bytes() != source.read_bytes():
             raise InputError(f"{folder / source.name} exists and was changed. Move it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    return [Path(shutil.copyfile(source, folder / source.name)) for source in sources() if source.parent != folder.resolve()]
+    return [
+        Path(shutil.copyfile(source, folder / source.name)) for source in sources() if source.parent != folder.resolve()
+    ]
 
 
 def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
@@ -53,9 +55,11 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
+    from jupyter_core.utils import run_sync
 
     # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    manager.transport_encryption = "auto"
     folder.mkdir(parents=True, exist_ok=True)
     target = folder.resolve() / source.name
     try:
@@ -64,8 +68,6 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
         raise InputError(f"{source.name} stopped: {error.evalue} (see {target})") from None
     finally:
         if manager.has_kernel:
-            from jupyter_core.utils import run_sync
-
             run_sync(manager.shutdown_kernel)(now=False)
     return target
 

@@ -32,27 +32,35 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+class _Deferral:
+    def __init__(self) -> None:
+        self.requested, self.number = threading.Event(), 0
+
+    def __call__(self, number: int, frame: object) -> None:
+        self.number = number
+        self.requested.set()
+
+
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
     """Hold back Ctrl-C and SIGTERM until the block ends, then deliver them.
 
-    The event is set when one arrives, so that a loop can stop at a point where its work can be saved.
+    The event is set when one arrives, so that a loop can stop at a point where its work can be saved. Inside
+    another such block it is never set: the outer one chooses where to stop.
     """
-    requested = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield requested
-        return
-    received: list[int] = []
-
-    def remember(number: int, frame: object) -> None:
-        received.append(number)
-        requested.set()
-
-    before = {number: signal.signal(number, remember) for number in (signal.SIGINT, signal.SIGTERM)}
+    deferral = _Deferral()
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    nested = any(isinstance(handler, _Deferral) for handler in before.values())
+    if nested or threading.current_thread() is not threading.main_thread():
+        before = {}
+    before = {number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)}
+    for number in before:
+        signal.signal(number, deferral)
     try:
-        yield requested
+        yield deferral.requested
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler if handler is not None else signal.SIG_DFL)
-    if received:
-        signal.raise_signal(received[0])
+            signal.signal(number, handler)
+    if deferral.number:
+        signal.raise_signal(deferral.number)
+        raise KeyboardInterrupt  # its handler returned, but the work was cut short all the same

@@ -114,7 +114,13 @@ def sweep(
     counts = {name: suites.episode_count(name, episodes) for name in map(str.lower, suite_names)}
     config = config.override({"threads": config.threads or 1})  # fixed, since results depend on it in the last bit
     jobs = [
-        Job(folder / f"{name}_seed{seed}", config.override({"perception": name, "seed": seed}), counts, METHODS, TERRAINS)
+        Job(
+            folder / f"{name}_seed{seed}",
+            config.override({"perception": name, "seed": seed}),
+            counts,
+            METHODS,
+            TERRAINS,
+        )
         for seed in seeds
         for name in methods
     ]

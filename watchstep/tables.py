@@ -34,7 +34,11 @@ def read_numbers(path: Path) -> Table:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    lines = {n: line for n, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"') and line.lstrip('" ')[:2] != "# "}
+    lines = {
+        n: line
+        for n, line in enumerate(text.splitlines(), 1)
+        if line.strip(' \t,;|"') and line.lstrip('" ')[:2] != "# "
+    }
     separator = _separator(list(lines.values()))
     header: list[str] = []
     rows: dict[int, list[float]] = {}

@@ -88,7 +88,7 @@ def plan(
         )
     if found and not resume:
         raise InputError(
-            f"{folder} already holds a run. Continue it with --resume (resume=True in Python), or choose another folder."
+            f"{folder} already holds a run. Continue it with --resume (resume=True), or choose another folder."
         )
     saved = runs.read_checkpoint(found[-1]) if found else None
     stored = Config().override(saved["config"]) if saved else None
@@ -131,8 +131,14 @@ def _exclusive(folder: Path) -> Iterator[None]:
 def _learn(learner: Learner, folder: Path, progress: bool, on_iteration: Callback | None) -> None:
     config = learner.config
     total = -(-config.steps // config.steps_per_iteration) * config.steps_per_iteration
-    bar = tqdm(total=total, initial=learner.env_steps, unit="step", unit_scale=True, disable=not progress, mininterval=1)
-    with deferred_interrupt() as interrupt, bar, closing(MetricsLog(folder, learner.columns, learner.ppo.iteration)) as log:
+    bar = tqdm(
+        total=total, initial=learner.env_steps, unit="step", unit_scale=True, disable=not progress, mininterval=1
+    )
+    with (
+        deferred_interrupt() as interrupt,
+        bar,
+        closing(MetricsLog(folder, learner.columns, learner.ppo.iteration)) as log,
+    ):
         saved_at = time.monotonic()
         while learner.env_steps < total and not interrupt.is_set():
             row = learner.iterate()

@@ -63,7 +63,9 @@ def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -
     return raibert_footholds(velocity, command, data.phase[at] % 0.5, gait_period)
 
 
-def prediction_errors(data: FootholdData, samples: Samples, predicted: Tensor, config: Config | None = None) -> pd.DataFrame:
+def prediction_errors(
+    data: FootholdData, samples: Samples, predicted: Tensor, config: Config | None = None
+) -> pd.DataFrame:
     """One row for each coming touchdown of each sample, with the error of `predicted` [M, slots, 2].
 
     `in_patch` says whether the real foothold lay inside a patch, of the size in `config`, around its prediction.

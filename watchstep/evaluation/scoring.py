@@ -67,7 +67,9 @@ def summarise_locomotion(episodes: pd.DataFrame) -> dict[str, Any]:
 
 def summarise_corridor(episodes: pd.DataFrame) -> dict[str, Any]:
     groups = {"all": episodes} | {group: episodes[episodes.group == group] for group in episodes.group.unique()}
-    scores, reached, fell = ({g: _percent(rows, c) for g, rows in groups.items()} for c in ("success", "reached", "fell"))
+    scores, reached, fell = (
+        {g: _percent(rows, c) for g, rows in groups.items()} for c in ("success", "reached", "fell")
+    )
     return {**scores, "reached": reached, "fell": fell}
 
 
@@ -81,7 +83,10 @@ def summarise_footholds(episodes: pd.DataFrame) -> dict[str, Any]:
             for column in ("error_cm", "in_patch")
         }
 
-    return {**by_step(episodes), **{group: by_step(episodes[episodes.group == group]) for group in episodes.group.unique()}}
+    return {
+        **by_step(episodes),
+        **{group: by_step(episodes[episodes.group == group]) for group in episodes.group.unique()},
+    }
 
 
 def _percent(rows: pd.DataFrame, column: str) -> float | None:

@@ -61,7 +61,9 @@ class Study:
             run, problem = _open(folder)
             config = run.config if run else config
             named = re.fullmatch(r"(.+)_seed(\d+)", folder.name)
-            method, seed = (config.perception, config.seed) if config else (named[1], int(named[2])) if named else ("?", -1)
+            method, seed = (
+                (config.perception, config.seed) if config else (named[1], int(named[2])) if named else ("?", -1)
+            )
             identity = {"run": folder.resolve().name, "method": method, "seed": seed}
             status = "crashed" if problem else "done" if run and run.env_steps >= run.config.steps else "unfinished"
             row: dict[str, Any] = identity | {"status": status, "error": problem or None}
@@ -75,7 +77,11 @@ class Study:
                         row |= dict(flatten(summary, f"{suite}."))
             scores.append(row)
         joined = pd.concat(curves, ignore_index=True) if curves else pd.DataFrame()
-        return cls(pd.DataFrame(scores), joined.reindex(columns=IDENTITY + CURVES), pd.DataFrame(errors, columns=IDENTITY + ERRORS))
+        return cls(
+            pd.DataFrame(scores),
+            joined.reindex(columns=IDENTITY + CURVES),
+            pd.DataFrame(errors, columns=IDENTITY + ERRORS),
+        )
 
     def save(self, folder: str | Path) -> None:
         for field in fields(self):
@@ -99,14 +105,18 @@ class Study:
         return pd.DataFrame(rows)
 
     def curves_over(self, axis: str, value: str = "terrain_level") -> pd.DataFrame:
-        """Each method's runs resampled at the same points of `axis`, as far as all of them go, to average over seeds."""
+        """Each method's runs at the same points of `axis`, as far as all of them go, to average over seeds."""
         parts = []
         for method, group in self.curves.groupby("method", sort=False):
             each = group.groupby(["run", "seed"])
             at = np.linspace(each[axis].min().max(), each[axis].max().min(), CURVE_POINTS)
             for (_, seed), curve in each:
                 curve = curve.sort_values(axis)
-                parts.append(pd.DataFrame({"method": method, "seed": seed, axis: at, value: np.interp(at, curve[axis], curve[value])}))
+                parts.append(
+                    pd.DataFrame(
+                        {"method": method, "seed": seed, axis: at, value: np.interp(at, curve[axis], curve[value])}
+                    )
+                )
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["method", "seed", axis, value])
 
 
@@ -120,21 +130,26 @@ def paper_results() -> pd.DataFrame:
     return read_table(bundled("data") / "paper_results.csv")
 
 
-def _open(folder: Path) -> tuple[runs.Run | None, str]:
+def _open(folder: Path) -> tuple[runs.RunInfo | None, str]:
     """The run, if it opens, and the last line of its error, if it has one."""
     note = folder / ERROR_FILE
     problem = (note.read_text(encoding="utf-8").strip().splitlines() or ["crashed"])[-1] if note.exists() else ""
     try:
-        return (runs.load(folder) if runs.checkpoints(folder) else None), problem
+        return (runs.inspect(folder)[0] if runs.checkpoints(folder) else None), problem
     except runs.DamagedCheckpoint as error:
         return None, problem or str(error)
 
 
 def _thinned(metrics: pd.DataFrame) -> pd.DataFrame:
-    return metrics[CURVES].astype(float).groupby(metrics.index * CURVE_POINTS // max(len(metrics), 1)).mean()
+    return (
+        metrics.reindex(columns=CURVES)
+        .astype(float)
+        .groupby(metrics.index * CURVE_POINTS // max(len(metrics), 1))
+        .mean()
+    )
 
 
-def _summaries(run: runs.Run, episodes: Mapping[str, int] | None) -> dict[str, dict[str, Any]]:
+def _summaries(run: runs.RunInfo, episodes: Mapping[str, int] | None) -> dict[str, dict[str, Any]]:
     found = {}
     for name in SUITES if episodes is None else episodes:
         pattern = f"{name}_{run.env_steps}steps_{'*' if episodes is None else episodes[name]}episodes_seed0.csv"

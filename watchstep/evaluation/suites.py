@@ -21,7 +21,7 @@ from watchstep.errors import InputError, unknown
 from watchstep.evaluation import scoring
 from watchstep.evaluation.footholds import prediction_errors
 from watchstep.evaluation.trials import Trials, run_trials
-from watchstep.learning.runs import Run, load
+from watchstep.learning.runs import Run, RunInfo, load
 from watchstep.settings import convert
 from watchstep.task.curriculum import Course
 from watchstep.terrain import benchmarks
@@ -62,7 +62,9 @@ class Round:
 def _locomotion(this: Round) -> pd.DataFrame:
     trials, labels = this.locomotion_trials()
     motion = run_trials(this.run, trials, this.threads)
-    return labels.join(scoring.score_locomotion(motion.xy, trials.start[:, 2], trials.command, motion.fell_at, LOCOMOTION_S))
+    return labels.join(
+        scoring.score_locomotion(motion.xy, trials.start[:, 2], trials.command, motion.fell_at, LOCOMOTION_S)
+    )
 
 
 def _corridor(this: Round) -> pd.DataFrame:
@@ -70,7 +72,9 @@ def _corridor(this: Round) -> pd.DataFrame:
     pairs = [(floor, wall) for floor in groups for wall in benchmarks.WALLS]
     tiles = {f"{floor}/{wall}": benchmarks.corridor_tile(floor, wall, this.seed) for floor, wall in pairs}
     drawn = this.draw("corridor", len(tiles), [0.0, -0.1, 0, 0.5, 0, 0], [0.5, 0.1, 0, 1.0, 0, 0])
-    trials = this.trials(tiles, drawn[:, :3], drawn[:, 3:], CORRIDOR_S, scoring.CORRIDOR_START + scoring.CORRIDOR_LENGTH)
+    trials = this.trials(
+        tiles, drawn[:, :3], drawn[:, 3:], CORRIDOR_S, scoring.CORRIDOR_START + scoring.CORRIDOR_LENGTH
+    )
     motion = run_trials(this.run, trials, this.threads)
     labels = pd.DataFrame(pairs * this.episodes, columns=["terrain", "wall"])
     labels = labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
@@ -128,7 +132,7 @@ def predicts_footholds(run: Run) -> bool:
     return run.policy.observer.view.count == 2
 
 
-def episodes_path(run: Run, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None) -> Path:
+def episodes_path(run: RunInfo, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None) -> Path:
     """Where a run keeps an evaluation's rows. Evaluations that differ never share a name."""
     own = f"_terrain{zlib.crc32(terrain.heights.tobytes() + repr(terrain.cell_size).encode()):08x}" if terrain else ""
     return run.folder / "evaluation" / f"{suite}_{run.env_steps}steps_{episodes}episodes_seed{seed}{own}.csv"

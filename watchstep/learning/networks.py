@@ -39,7 +39,9 @@ class Network(MLPModel):
                 values = layer(values)
         return last(values.float())
 
-    def forward(self, obs: TensorDict, masks: Any = None, hidden_state: Any = None, stochastic_output: bool = False) -> Tensor:
+    def forward(
+        self, obs: TensorDict, masks: Any = None, hidden_state: Any = None, stochastic_output: bool = False
+    ) -> Tensor:
         mean = self.mean(obs[self.group])
         if self.distribution is None or not stochastic_output:
             return mean
@@ -59,7 +61,7 @@ class Policy(nn.Module):
         super().__init__()
         self.observer = Observer(config)
         noise = {"class_name": "GaussianDistribution", "init_std": config.ppo.initial_std, "std_type": "log"}
-        encoder, actions = ENCODERS[self.observer.view.encoder](self.observer), self.observer.proprioception.actions
+        encoder, actions = ENCODERS[self.observer.view.encoder](self.observer), self.observer.drive.actions
         self.actor = Network("policy", self.observer.size, actions, config, encoder, distribution_cfg=noise)
         last = list(self.actor.mlp)[-1]
         with torch.no_grad():  # start at the default pose
@@ -72,12 +74,13 @@ class Policy(nn.Module):
         joint_vel: Tensor, heights: Tensor, state: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         """Return joint targets [N, 29], footholds [N, K, 2] and the next state. See docs/formats.md."""
-        body, tick = self.observer.proprioception, state[:, 0]
+        state = torch.where(state.isfinite(), state, 0.0)
+        drive, tick = self.observer.drive, state[:, 0]
         gravity = nn.functional.normalize(torch.stack(gravity_direction(base_quat), dim=1), dim=1)
         readings = Readings(base_lin_vel, base_ang_vel, gravity, command, joint_pos, joint_vel)
         seen = self.observer(readings, heights, tick, state[:, 1:])
         action = self.actor.mean(seen.actor)
-        action = body.unmirror(torch.where(action.isfinite(), action, 0.0), tick)
-        next_tick = body.advance(tick, command)
+        action = drive.unmirror(torch.where(action.isfinite(), action, 0.0), tick)
+        next_tick = drive.advance(tick, command)
         next_state = torch.cat([next_tick[:, None], action], dim=1)
-        return body.joint_targets(action, next_tick), self.observer.true_footholds(seen.footholds, tick), next_state
+        return drive.joint_targets(action, next_tick), self.observer.true_footholds(seen.footholds, tick), next_state

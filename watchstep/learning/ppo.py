@@ -23,7 +23,7 @@ class CoTrainingPPO(PPO):
     """Records the gait in `process_env_step`, and refits the foothold model in `update` when that is due."""
 
     def __init__(self, task: Task, policy: Policy, observations: TensorDict, device: str = "cpu") -> None:
-        config, actions = task.config, task.proprioception.actions
+        config, actions = task.config, task.drive.actions
         ppo, actor = config.ppo, policy.actor
         critic = Network("critic", observations["critic"].shape[1], 1, config)
         actor.bfloat16 = critic.bfloat16 = ppo.bfloat16 and has_bfloat16(device)
@@ -46,8 +46,10 @@ class CoTrainingPPO(PPO):
 
     def process_env_step(self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]) -> None:
         if not (extras["reward_terms"].sum() + sum(values.sum() for values in obs.values())).isfinite():
-            require_finite({f"reward term `{n}`": v for n, v in zip(self.task.terms, extras["reward_terms"], strict=True)})
-            require_finite({f"`{group}` observation": values for group, values in obs.items()})
+            require_finite(
+                {f"reward term `{n}`": v for n, v in zip(self.task.terms, extras["reward_terms"], strict=True)}
+            )
+            require_finite({f"`{group}` observation": obs[group] for group in ("policy", "critic")})
         super().process_env_step(obs, rewards, dones, extras)
         if self.refitter and self.refitter.wants_frame(self.iteration, self.storage.step):
             self.refitter.frames.append(self.task.footstep_frame())
@@ -56,14 +58,18 @@ class CoTrainingPPO(PPO):
         """Return the losses and, after a refit, its figures."""
         losses = super().update()
         losses.pop("symmetry", None)
-        require_finite({"action std": self.actor.output_std} | {f"{n} loss": torch.tensor(v) for n, v in losses.items()})
+        require_finite(
+            {"action std": self.actor.output_std} | {f"{n} loss": torch.tensor(v) for n, v in losses.items()}
+        )
         self.iteration += 1
         report = {f"loss/{name}": value for name, value in losses.items()}
         return report | (self.refitter.refit_if_due(self.iteration) if self.refitter else {})
 
     def save(self) -> dict[str, Any]:
         saved = super().save() | {"iteration": self.iteration}
-        return saved | ({"fpm_state_dict": self.refitter.fpm.state_dict(), "frames": self.refitter.frames} if self.refitter else {})
+        return saved | (
+            {"fpm_state_dict": self.refitter.fpm.state_dict(), "frames": self.refitter.frames} if self.refitter else {}
+        )
 
     def load(self, loaded_dict: dict[str, Any], load_cfg: dict[str, bool] | None = None, strict: bool = True) -> bool:
         self.iteration = loaded_dict["iteration"]
@@ -102,7 +108,7 @@ class _MirrorAugmentation:
 
     def __init__(self, task: Task, device: str) -> None:
         self.mirrors = {"policy": task.observer.mirror().to(device), "critic": task.senses.critic_mirror().to(device)}
-        self.mirror_action = task.proprioception.mirror_action
+        self.mirror_action = task.drive.mirror
 
     def augment_batch(self, batch: Any, size: int) -> None:
         groups = {name: torch.cat([values, self.mirrors[name](values)]) for name, values in batch.observations.items()}

@@ -23,7 +23,8 @@ from watchstep.terrain.catalog import difficulty_of
 FORMAT_VERSION = 1
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
-POLICY_KEYS = ("format_version", "config", "iteration", "env_steps", "terrain_level", "actor_state_dict", "fpm_state_dict")
+PROGRESS = ("iteration", "env_steps", "terrain_level")
+POLICY_KEYS = ("config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
 
 
 class DamagedCheckpoint(InputError):
@@ -45,7 +46,7 @@ def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(content | {"format_version": FORMAT_VERSION}, buffer)
     write_atomically(folder / f"model_{content['iteration']}.pt", buffer.getbuffer())
-    for old in checkpoints(folder)[:-KEEP_CHECKPOINTS]:
+    for old in (*checkpoints(folder)[:-KEEP_CHECKPOINTS], *folder.glob(".model_*.partial")):
         old.unlink()
 
 
@@ -57,32 +58,27 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise DamagedCheckpoint(f"{path} holds objects other than tensors, which could run code. It was not loaded.") from None
+        raise DamagedCheckpoint(
+            f"{path} holds objects other than tensors, which could run code. It was not loaded."
+        ) from None
     except (zipfile.BadZipFile, RuntimeError, EOFError):
-        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.") from None
+        hint = " Move it away to use the one before it." if len(checkpoints(path.parent)) > 1 else ""
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.{hint}") from None
     check_format(path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
-    if not isinstance(content.get("config"), dict):
+    if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
         raise DamagedCheckpoint(f"{path} is damaged: it holds no settings.")
     return content
 
 
 @dataclass(frozen=True)
-class Run:
-    """A trained policy with its settings. `load` makes one."""
+class RunInfo:
+    """A run's settings and progress at one checkpoint."""
 
     folder: Path
     config: Config
-    policy: Policy
     iteration: int
     env_steps: int
     terrain_level: float  # the mean that training had reached
-
-    def __repr__(self) -> str:
-        return f"Run({self.name!r}: {self.config.perception}, seed {self.config.seed}, {self.env_steps:,} steps)"
-
-    @property
-    def name(self) -> str:
-        return self.folder.resolve().name
 
     @property
     def difficulty(self) -> float:
@@ -90,16 +86,26 @@ class Run:
         return difficulty_of(self.terrain_level, self.config.terrain.warmup_levels)
 
     @property
+    def metrics(self) -> pd.DataFrame:
+        """`metrics.csv`, up to this checkpoint."""
+        return read_metrics(self.folder, self.iteration) if self.iteration else pd.DataFrame()
+
+
+@dataclass(frozen=True)
+class Run(RunInfo):
+    """A trained policy with its settings. `load` makes one."""
+
+    policy: Policy
+
+    def __repr__(self) -> str:
+        return f"Run({self.config.perception}, seed {self.config.seed}, {self.env_steps:,} steps)"
+
+    @property
     def fpm(self) -> FootholdModel:
         """The co-trained foothold model."""
         if self.policy.observer.view.fpm is None:
             raise InputError(f"The method {self.config.perception!r} has no foothold model.")
         return self.policy.observer.view.fpm
-
-    @property
-    def metrics(self) -> pd.DataFrame:
-        """`metrics.csv`, up to this checkpoint."""
-        return read_metrics(self.folder, self.iteration)
 
     def publish(self, folder: str | Path) -> Path:
         """Write a small copy that loads, evaluates and exports like the run, but cannot be resumed."""
@@ -117,23 +123,27 @@ def read_metrics(folder: Path, iterations: int | None = None) -> pd.DataFrame:
     return pd.read_csv(folder / "metrics.csv", nrows=iterations, encoding="utf-8")
 
 
-def load(run: str | Path | Run = "pretrained") -> Run:
-    """Open a run folder's newest checkpoint, one checkpoint file, or the `pretrained` run in the package."""
-    if isinstance(run, Run):
-        return run
+def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
+    """Read a run's newest checkpoint without building its networks, so its method need not be registered."""
     path = folder_of(run)
     found = [path] if path.is_file() else checkpoints(path)
     if not found:
         raise InputError(f"There is no run at {run}. Give a folder made by `watchstep train`, or the word pretrained.")
     content = read_checkpoint(found[-1])
-    config = Config().override(content["config"])
+    return RunInfo(found[-1].parent, Config().override(content["config"]), *(content[key] for key in PROGRESS)), content
+
+
+def load(run: str | Path | Run = "pretrained") -> Run:
+    """Open a run folder's newest checkpoint, one checkpoint file, or the `pretrained` run in the package."""
+    if isinstance(run, Run):
+        return run
+    info, content = inspect(run)
     with torch.random.fork_rng(devices=[]):
-        policy = Policy(config)
+        policy = Policy(info.config)
     try:
         policy.actor.load_state_dict(content["actor_state_dict"])
         if policy.observer.view.fpm is not None:
             policy.observer.view.fpm.load_state_dict(content["fpm_state_dict"])
-        progress = (content[key] for key in ("iteration", "env_steps", "terrain_level"))
-        return Run(found[-1].parent, config, policy.requires_grad_(False).eval(), *progress)
-    except (KeyError, RuntimeError, TypeError) as error:
-        raise DamagedCheckpoint(f"{found[-1]} does not hold the networks that its settings describe: {error}") from None
+    except (KeyError, RuntimeError, TypeError):
+        raise DamagedCheckpoint(f"{run} does not hold the networks that its settings describe.") from None
+    return Run(**vars(info), policy=policy.requires_grad_(False).eval())

@@ -71,7 +71,8 @@ class FootholdData:
 
     @classmethod
     def from_frames(cls, frames: Sequence[Mapping[str, Tensor]], **ground: Any) -> FootholdData:
-        return cls(**{key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}, **ground)
+        stacked: dict[str, Any] = {key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}
+        return cls(**stacked, **ground)
 
     def tile(self, robot: int) -> Tile:
         """The ground that a robot walked on."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from watchstep.errors import InputError, TrainingError
 from watchstep.perception.dataset import Samples
 from watchstep.perception.labels import slot_count
 from watchstep.perception.model import FootholdModel
-from watchstep.process import deferred_interrupt
+from watchstep.process import deferred_interrupt, torch_threads
 
 
 def fit_fpm(
@@ -38,7 +39,7 @@ def fit_fpm(
     if train.footholds.shape[1] != slot_count(horizon, feet):
         raise InputError(f"These samples were not labelled for horizon {horizon}; use data.samples({horizon}).")
     device = train.inputs.device
-    with _undisturbed(), deferred_interrupt() as interrupt:
+    with _undisturbed(), torch_threads(1), deferred_interrupt() as interrupt:  # too small a network for more
         torch.default_generator.manual_seed(seed)
         model = FootholdModel(train.inputs.shape[1], horizon, feet, config).to(device)
         model.standardise(train.inputs)
@@ -85,6 +86,11 @@ class _Curves(pl.Callback):
     def __init__(self, splits: dict[str, Samples], interrupt: threading.Event) -> None:
         self.splits, self.interrupt = splits, interrupt
         self.rows: list[dict[str, Any]] = []
+        self.on_sigterm = signal.getsignal(signal.SIGTERM)
+
+    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
+        if signal.getsignal(signal.SIGTERM) is not self.on_sigterm:  # Lightning's would exit before anything is saved
+            signal.signal(signal.SIGTERM, self.on_sigterm)
 
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
@@ -103,7 +109,12 @@ def _undisturbed() -> Iterator[None]:
     try:
         for log in loggers:
             log.setLevel(logging.ERROR)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", module="pytorch_lightning")
             yield
     finally:

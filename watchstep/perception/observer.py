@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from watchstep.config import Config
 from watchstep.perception import encoding, views
-from watchstep.perception.proprioception import Body, Mirror, Proprioception, Readings, mirror_points
+from watchstep.perception.proprioception import Body, Proprioception, Readings
 from watchstep.perception.sampler import HeightSource, Patches, PatchSampler
+from watchstep.robot.drive import Drive
+from watchstep.robot.mirror import Mirror, mirror_points
 
 
 class Observation(NamedTuple):
@@ -28,7 +30,8 @@ class Observer(nn.Module):
         super().__init__()
         seen = config.observation
         self.encoding, self.channels = seen.encoding, encoding.CHANNELS[seen.encoding]
-        self.proprioception = Proprioception(config)
+        self.drive = Drive(config)
+        self.proprioception = Proprioception(self.drive)
         self.view = views.method(config.perception)(config, self.proprioception.state_size)
         self.sampler = PatchSampler(self.view.offsets(), seen.map_cells, seen.resolution)
         self.located = 0 if isinstance(self.view, views.WholeMap) else self.view.count
@@ -65,12 +68,12 @@ class Observer(nn.Module):
 
     def side(self, tick: Tensor) -> Tensor:
         """The factor [N, 1] between y as the networks see it and the true y."""
-        return 1 - 2 * self.proprioception.mirrored(tick)[:, None].float()
+        return 1 - 2 * self.drive.mirrored(tick)[:, None].float()
 
     def true_footholds(self, footholds: Tensor, tick: Tensor) -> Tensor:
         """Undo the mirror, so that the left foot's slots come first and y is left."""
         mirror = Mirror(mirror_points(int(footholds.shape[1]), [1, -1])).to(footholds.device)
-        return mirror(footholds.flatten(1), self.proprioception.mirrored(tick)).reshape(footholds.shape)
+        return mirror(footholds.flatten(1), self.drive.mirrored(tick)).reshape(footholds.shape)
 
     def mirror(self) -> Mirror:
         """The exchange of left and right in `Observation.actor`, for a policy without a clock."""

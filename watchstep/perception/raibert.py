@@ -7,7 +7,7 @@ from torch import Tensor
 
 from watchstep.frames import rotate
 from watchstep.perception.model import NOMINAL_STANCE
-from watchstep.perception.proprioception import SWING
+from watchstep.robot.drive import SWING
 
 NOMINAL_PERIOD = 0.8
 FEEDBACK_GAIN = 0.03

@@ -10,7 +10,9 @@ from watchstep.config import STEP_DT, RobotConfig
 from watchstep.robot import g1
 
 SIDES = ("left", "right")
-Capsule = tuple[float, tuple[float, float, float], tuple[float, float, float]]  # radius, from, to; a sphere if these are one point
+Capsule = tuple[
+    float, tuple[float, float, float], tuple[float, float, float]
+]  # radius, from, to; a sphere if these are one point
 
 # The soles are capsules, since the edge of a stair would pass between spheres. But once a hard landing drives a
 # capsule's axis into a box, MuJoCo finds one contact for it, and the foot tips in. So spheres wait just above.
@@ -68,7 +70,9 @@ def g1_spec(robot: RobotConfig) -> mujoco.MjSpec:
             )
             motor.set_to_position(kp=motors.stiffness[index], kv=motors.damping[index])
         for number, (radius, start, end) in enumerate(shapes.get(part_of(link.name), [])):
-            shape = {"pos": start} if start == end else {"type": mujoco.mjtGeom.mjGEOM_CAPSULE, "fromto": [*start, *end]}
+            shape = (
+                {"pos": start} if start == end else {"type": mujoco.mjtGeom.mjGEOM_CAPSULE, "fromto": [*start, *end]}
+            )
             body.add_geom(name=f"{link.name}_{number}", size=[radius, 0, 0], contype=int(robot.body == "full"), **shape)
     if robot.body == "full":
         for side in SIDES:  # neighbours across a short link, whose shapes overlap

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from watchstep.config import STEP_DT, CommandConfig
 from watchstep.frames import wrap_angle
-from watchstep.perception.proprioception import STANDING
+from watchstep.robot.drive import moving
 from watchstep.task.state import Buffers, Dice
 
 
@@ -55,4 +55,4 @@ class Commands(Buffers):
         limit = self.config.max_yaw_rate
         steering = (self.config.heading_gain * wrap_angle(self.heading - yaw)).clamp(-limit, limit)
         value = torch.cat([self.drawn[:, :2], torch.lerp(self.drawn[:, 2], steering, self.steers)[:, None]], dim=1)
-        self.value = value * (value.square().sum(1, keepdim=True) >= STANDING**2)
+        self.value = value * moving(value)[:, None]

@@ -157,7 +157,7 @@ def stumble(task: Task) -> Tensor:
 
 @term
 def feet_close(task: Task) -> Tensor:
-    """Metres by which the feet are less than 16 cm apart sideways. The lab body's legs could pass through each other."""
+    """Metres short of 16 cm between the feet, sideways. The lab body's legs could pass through each other."""
     return (0.16 - (task.now.feet_b[:, 0, 1] - task.now.feet_b[:, 1, 1])).clamp(min=0)
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from watchstep.config import Config
 from watchstep.perception.observer import Observation, Observer, mirror_cells
-from watchstep.perception.proprioception import Mirror, Readings, mirror_points
+from watchstep.perception.proprioception import Readings
 from watchstep.perception.sampler import PatchSampler
+from watchstep.robot.mirror import Mirror, mirror_points
 from watchstep.task.state import Dice
 
 if TYPE_CHECKING:
@@ -20,12 +21,12 @@ SOLE_MIRROR = [5, 7, 6, 9, 8, 0, 2, 1, 4, 3]  # SOLE_POINTS of the other foot, i
 
 
 class Senses(nn.Module):
-    """The critic is the same for every method: it sees the true state, the soles' heights, what rewards remember, and a map."""
+    """Whatever the method, the critic sees the true state, the soles, the filters behind the rewards, and a map."""
 
     def __init__(self, config: Config, observer: Observer, dice: Dice) -> None:
         super().__init__()
         self.config, self.observer, self.dice = config, observer, dice
-        seen, noise, joints = config.observation, config.noise, observer.proprioception.actions
+        seen, noise, joints = config.observation, config.noise, observer.drive.actions
         self.critic_map = PatchSampler(seen.critic_cells, seen.critic_cells, seen.critic_resolution)
         self.mirror_hidden = Mirror(mirror_points(2, [1]), (SOLE_MIRROR, 1), (range(3), [1, -1, -1]))
         widths = [noise.lin_vel, noise.ang_vel, noise.gravity, 0, noise.joint_pos, noise.joint_vel]
@@ -37,7 +38,12 @@ class Senses(nn.Module):
         now, command, tick, action, disturbances = task.now, task.command, task.tick, task.action, task.disturbances
         observer, state, joints = self.observer, now.state, self.sizes[-1]
         true = Readings(
-            now.lin_vel_b, state.ang_vel_b, now.gravity_b, command, state.joint_pos[:, :joints], state.joint_vel[:, :joints]
+            now.lin_vel_b,
+            state.ang_vel_b,
+            now.gravity_b,
+            command,
+            state.joint_pos[:, :joints],
+            state.joint_vel[:, :joints],
         )
         values = torch.cat(true, dim=1)
         noisy = Readings(*values.addcmul(self.dice.uniform(*values.shape), self.widths).split(self.sizes, dim=1))
@@ -54,7 +60,7 @@ class Senses(nn.Module):
         if not critic:
             return seen, None
         hidden = torch.cat([now.contact, 4 * now.sole_gap.flatten(1).clamp(-0.25, 0.25), 4 * task.smooth_error], dim=1)
-        hidden = self.mirror_hidden(hidden, observer.proprioception.mirrored(tick))
+        hidden = self.mirror_hidden(hidden, observer.drive.mirrored(tick))
         cells = observer.look(self.critic_map, now.map_heights, command.new_zeros(len(command), 1, 2), body, tick)[1]
         return seen, torch.cat([body.proprio, hidden, cells], dim=1)
 

@@ -1,6 +1,6 @@
 """The task's phases. A host calls them once per control step, in this order:
 
-    act -> (physics) -> judge -> reward -> reset, for finished robots -> observe
+act -> (physics) -> judge -> reward -> reset, for finished robots -> observe
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from watchstep.errors import TrainingError
 from watchstep.frames import rotate
 from watchstep.perception.observer import Observation, Observer
 from watchstep.robot import g1
+from watchstep.robot.drive import moving
 from watchstep.robot.kinematics import Legs, standing_height
 from watchstep.task.commands import Commands
 from watchstep.task.curriculum import Course
@@ -52,12 +53,14 @@ class Task(Buffers):
         self.commands = Commands(config.commands, self.robots, self.dice)
         self.disturbances = Disturbances(config, self.robots, self.dice)
         self.senses, self.legs = Senses(config, observer, self.dice), Legs(SOLE_POINTS)
-        self.observer, self.proprioception = observer, observer.proprioception
-        self.add(self.robots, device, action=[self.proprioception.actions], smooth_error=[3])
+        self.observer, self.drive = observer, observer.drive
+        self.add(self.robots, device, action=[self.drive.actions], smooth_error=[3])
         self.add(self.robots, device, tick=[], age=[], reach=[], covered=[], commanded=[])
         self.to(device)
         motors = g1.MOTORS[config.robot.motors]
-        self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(self.tick)
+        self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(
+            self.tick
+        )
         self.start_height = standing_height(motors.default_pos) + 0.005
         self.smoothing = self.tick.new_tensor([0.1, 0.1, 0.04])
         self.max_age = round(config.episode.length_s / STEP_DT)
@@ -71,9 +74,9 @@ class Task(Buffers):
 
     def act(self, action: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
-        self.previous_action, self.action = self.action, self.proprioception.unmirror(action, self.tick)
-        self.tick = self.proprioception.advance(self.tick, self.command)
-        self.targets = self.proprioception.joint_targets(self.action, self.tick)
+        self.previous_action, self.action = self.action, self.drive.unmirror(action, self.tick)
+        self.tick = self.drive.advance(self.tick, self.command)
+        self.targets = self.drive.joint_targets(self.action, self.tick)
         return self.targets
 
     def judge(self, state: RobotState) -> tuple[Tensor, Tensor]:
@@ -102,9 +105,9 @@ class Task(Buffers):
 
     def reward(self) -> tuple[Tensor, Tensor]:
         """Return the step's reward [N], and the mean over the robots of each weighted term, per second."""
-        self.deviation = self.now.state.joint_pos - self.proprioception.default_pos
-        self.moving = self.proprioception.moving(self.command)
-        self.swing = self.proprioception.swing(self.tick)
+        self.deviation = self.now.state.joint_pos - self.drive.default_pos
+        self.moving = moving(self.command)
+        self.swing = self.drive.swing(self.tick)
         terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
         total = terms.sum(0)
         return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, terms.mean(1)
@@ -135,7 +138,7 @@ class Task(Buffers):
             torch.cat([xy, ground + self.start_height], dim=1),
             torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),
             xy.new_zeros(count, 3), xy.new_zeros(count, 3),
-            self.proprioception.default_pos.repeat(count, 1), xy.new_zeros(count, g1.JOINTS),
+            self.drive.default_pos.repeat(count, 1), xy.new_zeros(count, g1.JOINTS),
             xy.new_zeros(count, 2, 3), zero,
         )  # fmt: skip
 
@@ -162,7 +165,7 @@ class Task(Buffers):
             "command": self.command,
             "feet_pos": now.feet_w.contiguous(),
             "contact": now.contact,
-            "phase": self.tick / max(self.proprioception.period, 1),
+            "phase": self.tick / max(self.drive.period, 1),
             "first": self.age == 0,
         }
 

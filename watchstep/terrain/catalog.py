@@ -39,7 +39,9 @@ def _safety_floor(difficulty: float) -> float | None:
 
 
 def _stairs(sign: int) -> Terrain:
-    return Terrain(lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.1, 0.25), rng.uniform(0.25, 0.3)))
+    return Terrain(
+        lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.1, 0.25), rng.uniform(0.25, 0.3))
+    )
 
 
 def _slope(sign: int) -> Terrain:
@@ -74,11 +76,15 @@ TRAINING = {
     "flat": Terrain(lambda extent, d, rng: shapes.flat(extent), 0.025),
 }
 UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
-    "pallets": Terrain(lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))),
+    "pallets": Terrain(
+        lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))
+    ),
     "waves": Terrain(lambda extent, d, rng: shapes.waves(extent, ramp(d, 0.01, 0.05, 0.25), (extent - 2 * MARGIN) / 4)),
     "obstacles": Terrain(lambda extent, d, rng: shapes.obstacles(extent, rng, ramp(d, 0.01, 0.05, 0.25))),
     "noise": Terrain(lambda extent, d, rng: shapes.noise(extent, rng, 0.05, ramp(d, 0.055, 0.1, 0.2))),
-    "gaps": Terrain(lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))),
+    "gaps": Terrain(
+        lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))
+    ),
 }
 TERRAINS: dict[str, Terrain] = TRAINING | UNSEEN
 """The registry. Add an entry to use a terrain of your own by name."""

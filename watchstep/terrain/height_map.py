@@ -83,10 +83,13 @@ class HeightMap:
         return np.array(self.heights.shape) * self.cell_size
 
     def tile(self, extent: float | None = None, centre: tuple[float, float] = (0, 0), scale: float = 1.0) -> Tile:
-        """Cut a square around `centre`, measured from the map's middle. Past the map's edge the ground runs on level."""
+        """Cut a square around `centre`, measured from the map's middle. Past its edge the ground runs on level."""
         extent = extent or float(np.clip(np.ceil(self.size.max()), TILE_SIZE, 60)) + 2 * MARGIN
         axes = np.broadcast_arrays(*vertices(extent, min(max(self.cell_size, FINEST), 0.5)))
-        at = [(axis + c) / self.cell_size + (n - 1) / 2 for axis, c, n in zip(axes, centre, self.heights.shape, strict=True)]
+        at = [
+            (axis + c) / self.cell_size + (n - 1) / 2
+            for axis, c, n in zip(axes, centre, self.heights.shape, strict=True)
+        ]
         heights = ndimage.map_coordinates(self.heights, at, order=1, mode="nearest")
         return Tile(extent, heights=scale * (heights - heights[len(heights) // 2, len(heights) // 2]))
 
@@ -109,7 +112,10 @@ def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
 
 def _read_image(path: Path, black_is_unknown: bool) -> np.ndarray:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as image:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as image,
+        ):
             _check_shape(path, image.size)
             if image.mode.startswith("I"):  # 16 bits
                 values = np.asarray(image) / 65535

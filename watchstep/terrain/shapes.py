@@ -38,7 +38,12 @@ def clear_platform(boxes: np.ndarray) -> np.ndarray:
     """Cut the platform's square out of axis-aligned boxes."""
     edge, far = PLATFORM / 2, np.inf
     on_it = (abs(boxes[:, :2]) - boxes[:, 2:4] / 2 < edge).all(axis=1)
-    around = [((edge, -far), (far, far)), ((-far, -far), (-edge, far)), ((-edge, edge), (edge, far)), ((-edge, -far), (edge, -edge))]
+    around = [
+        ((edge, -far), (far, far)),
+        ((-far, -far), (-edge, far)),
+        ((-edge, edge), (edge, far)),
+        ((-edge, -far), (edge, -edge)),
+    ]
     return np.concatenate([boxes[~on_it], *(crop(boxes[on_it], low, high) for low, high in around)])
 
 
@@ -48,9 +53,8 @@ def over_holes(extent: float, ground: np.ndarray, depth: float, safety_floor: fl
     ground = ground.copy()
     ground[:, 5] = lowest - depth
     boxes = np.concatenate([ground, slab(extent, lowest - depth)])
-    if safety_floor is None:
-        return Tile(extent, boxes, rim=lowest)
-    return Tile(extent, boxes, unmapped=slab(extent, lowest - safety_floor))
+    unmapped = boxes[:0] if safety_floor is None else slab(extent, lowest - safety_floor)
+    return Tile(extent, boxes, unmapped=unmapped, rim=lowest)
 
 
 def flat(extent: float) -> Tile:
@@ -122,7 +126,8 @@ def obstacles(extent: float, rng: Generator, height: float, count: int = 20, lan
         x, y = spots[abs(spots).max(axis=1) >= clear][:count].T
     else:
         x, y = rng.uniform(clear, far, count), rng.uniform(-lane, lane, count)
-    blocks = box(x, y, *rng.uniform(0.5, 1.0, (2, len(x))), height, -THICKNESS)
+    length, width = rng.uniform(0.5, 1.0, (2, len(x)))
+    blocks = box(x, y, length, width, height, -THICKNESS)
     return Tile(extent, np.concatenate([slab(extent), blocks]))
 
 

@@ -16,7 +16,9 @@ THICKNESS = 1.0
 """How far boxes reach below the lowest ground beside them."""
 
 
-def box(x: object, y: object, length: object, width: object, top: object, bottom: object, yaw: object = 0.0) -> np.ndarray:
+def box(
+    x: object, y: object, length: object, width: object, top: object, bottom: object, yaw: object = 0.0
+) -> np.ndarray:
     """Return rows [x, y, length, width, top, bottom, yaw] of upright boxes; the arguments broadcast."""
     columns = [np.asarray(column, dtype=float) for column in (x, y, length, width, top, bottom, yaw)]
     return np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 7)
@@ -66,7 +68,9 @@ class Tile:
         reach = half_extents(self.boxes)
         first = np.searchsorted(centres, self.boxes[:, :2] - reach - 1e-9).tolist()
         last = np.searchsorted(centres, self.boxes[:, :2] + reach + 1e-9).tolist()
-        for (x, y, length, width, top, _, yaw), (i0, j0), (i1, j1) in zip(self.boxes.tolist(), first, last, strict=True):
+        for (x, y, length, width, top, _, yaw), (i0, j0), (i1, j1) in zip(
+            self.boxes.tolist(), first, last, strict=True
+        ):
             window, inside = grid[i0:i1, j0:j1], np.True_
             if yaw:
                 dx, dy = centres[i0:i1, None] - x, centres[None, j0:j1] - y

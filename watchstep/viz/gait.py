@@ -28,7 +28,9 @@ def gait_diagram(data: FootholdData, robot: int, ax: Axes, seconds: float = 4.0)
         row, landed = 1 - foot, time[touchdown[:, foot]]
         ax.fill_between(time, row - 0.25, row - 0.25 + 0.5 * contact[:, foot], step="post", color=colour, lw=0)
         ax.plot(landed, np.full(len(landed), row + 0.36), "kv", label=None if foot else "touchdown")
-    ax.set(xlabel="time (s)", yticks=[1, 0], yticklabels=[f"{side} foot down" for side in FOOT_COLOURS], ylim=(-0.4, 1.9))
+    ax.set(
+        xlabel="time (s)", yticks=[1, 0], yticklabels=[f"{side} foot down" for side in FOOT_COLOURS], ylim=(-0.4, 1.9)
+    )
     ax.legend(loc="upper right")
 
 
@@ -60,15 +62,18 @@ def patches_on_map(
 
     sampler = sampler or PatchSampler(map_cells=(49, 33))
     patches = sampler(lambda x, y: torch.zeros_like(x), predicted[row, None, -2:])
-    x, y = (float(values.mean()) for values in to_world(*predicted[row].T))
+    x, y = (float(values) for values in to_world(*predicted[row].mean(0) / 2))
     draw_tile(tile, ax, (x - 0.8, x + 0.8, y - 0.8, y + 0.8), colorbar=False)
     for foot, (side, colour) in enumerate(FOOT_COLOURS.items()):
         slot = foot ^ mirrored
         _foot(ax, data, frame, robot, foot, facecolor="white", edgecolor=colour, lw=2, label=f"{side} foot now")
-        ax.scatter(*to_world(patches.x[0, slot], patches.y[0, slot]), s=7, color=colour, label=f"{side} patch", zorder=3)
+        ax.scatter(
+            *to_world(patches.x[0, slot], patches.y[0, slot]), s=7, color=colour, label=f"{side} patch", zorder=3
+        )
     ax.scatter(*to_world(*predicted[row].T), s=70, color=PREDICTED, label="predicted", zorder=4)
     real = samples.footholds[row][samples.observed[row]]
     ax.scatter(*to_world(*real.T), s=70, marker="X", color="#E69F00", edgecolor="k", label="real", zorder=5)
+    ax.set(xlim=(x - 0.8, x + 0.8), ylim=(y - 0.8, y + 0.8))
 
 
 def _foot(ax: Axes, data: FootholdData, frame: int, robot: int, foot: int, **style: object) -> None:

@@ -13,10 +13,14 @@ from matplotlib.figure import Figure
 from watchstep.terrain.tile import RASTER, Tile
 
 Window = tuple[float, float, float, float]
-GROUND = LinearSegmentedColormap.from_list("ground", ["#8f8672", "#f7f3e8"]).with_extremes(under="#2b2b2b", over="#7a4b2a")
+GROUND = LinearSegmentedColormap.from_list("ground", ["#8f8672", "#f7f3e8"]).with_extremes(
+    under="#2b2b2b", over="#7a4b2a"
+)
 
 
-def draw_tile(tile: Tile, ax: Axes, window: Window | None = None, colorbar: bool = True, lane: float = np.inf) -> tuple[float, float]:
+def draw_tile(
+    tile: Tile, ax: Axes, window: Window | None = None, colorbar: bool = True, lane: float = np.inf
+) -> tuple[float, float]:
     """Draw the heights within `window` (x0, x1, y0, y1). Holes are black.
 
     Returns the range of the walkable ground, which is that within `lane` of y = 0. Walls beyond it are brown.
@@ -56,6 +60,7 @@ def gallery(tiles: Mapping[str, Tile], window: Window | None = None, columns: in
         lowest = index + columns >= len(tiles)
         ax.set(xlabel="x (m)" if lowest else "", ylabel="" if index % columns else "y (m)")
         ax.tick_params(labelbottom=lowest)
+        ax.locator_params(nbins=5, integer=True, prune="both")
     for ax in axes.flat[len(tiles) :]:
         ax.remove()
     return figure

@@ -61,4 +61,4 @@ def regression_line(step: pd.Series, error_cm: pd.Series, ax: Axes) -> None:
         slope, intercept = np.polyfit(step.astype(float), error_cm.astype(float), 1)
         ends = np.array([step.min(), step.max()])
         ax.plot(ends, intercept + slope * ends, "k--", lw=1, label=f"ours: {slope:.1f} cm a step")
-    ax.legend()
+    ax.legend(loc="lower right", fontsize=8)

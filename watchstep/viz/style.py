@@ -37,7 +37,7 @@ def method_palette(methods: Iterable[str]) -> dict[str, str]:
 
 
 def save(figure: Figure, name: str, folder: str | Path | None = None) -> None:
-    """Write `<name>.png` and `<name>.pdf`. The default folder is `figures`: in a checkout's notebooks, the checkout's."""
+    """Write `<name>.png` and `<name>.pdf`. The default folder is `figures`; in a checkout, its own."""
     if folder is None:
         folder = "../figures" if Path("../watchstep/viz").is_dir() else "figures"
     Path(folder).mkdir(parents=True, exist_ok=True)

@@ -44,7 +44,12 @@ def baseline_rate(threads: int, robots: int = 256, steps: int = 40, spec: mujoco
     model, pose = spec.compile(), g1.MOTORS[ROBOT.motors].default_pos
     datas = [mujoco.MjData(model) for _ in range(threads)]
     state = np.zeros((robots, 1 + model.nq + model.nv))
-    state[:, 1:3], state[:, 3], state[:, 4], state[:, 8 : 8 + g1.JOINTS] = rng.uniform(-3, 3, (robots, 2)), 0.79, 1, pose
+    state[:, 1:3], state[:, 3], state[:, 4], state[:, 8 : 8 + g1.JOINTS] = (
+        rng.uniform(-3, 3, (robots, 2)),
+        0.79,
+        1,
+        pose,
+    )
     with mujoco.rollout.Rollout(nthread=threads) as pool:
         for step in range(-5, steps):  # the first five let the feet land
             if step == 0:

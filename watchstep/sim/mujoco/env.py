@@ -20,7 +20,7 @@ class MujocoEnv(VecEnv):
     def __init__(self, task: Task, training: bool = True) -> None:
         """Outside training there are no rewards and no observation for the critic."""
         self.task, self.cfg, self.training, self.device = task, task.config, training, "cpu"
-        self.num_envs, self.num_actions = task.robots, task.proprioception.actions
+        self.num_envs, self.num_actions = task.robots, task.drive.actions
         self.max_episode_length, self.episode_length_buf = task.max_age, task.age
         threads = thread_count(task.config.threads)
         self.physics = Physics(task.config.robot, task.course.atlas.tiles, task.variation, threads)

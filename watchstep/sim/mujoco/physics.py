@@ -31,7 +31,12 @@ class Physics:
         spec = g1_spec(robot)
         self.ground = NearbyGround(spec, tiles, _zones(spec))
         model = _compile(spec, robot)
-        self.substeps, self.joints, self.nq, self.torso = robot.substeps, model.nu, model.nq, model.body("torso_link").id
+        self.substeps, self.joints, self.nq, self.torso = (
+            robot.substeps,
+            model.nu,
+            model.nq,
+            model.body("torso_link").id,
+        )
         scratch = mujoco.MjData(model)
         self.models = [_varied(model, scratch, *row) for row in zip(*(v.cpu().numpy() for v in variation), strict=True)]
         self.ground.attach(self.models)
@@ -88,7 +93,11 @@ class Physics:
         """Put the robots `ids` into `state`, holding their joints where they are."""
         joints, rows = state.joint_pos[:, : self.joints], ids.numpy()
         parts = [*state[:2], joints, *state[2:4], state.joint_vel[:, : self.joints]]
-        self.state[rows, 1:], self.sensors[rows], self.targets[rows] = torch.cat(parts, dim=1).numpy(), 0, joints.numpy()
+        self.state[rows, 1:], self.sensors[rows], self.targets[rows] = (
+            torch.cat(parts, dim=1).numpy(),
+            0,
+            joints.numpy(),
+        )
 
     def push(self, velocity_w: Tensor) -> None:
         """Add a horizontal velocity [N, 2] to each base."""

@@ -31,7 +31,9 @@ class OnnxPolicy:
         options.intra_op_num_threads = 1
         try:
             self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-            self.meta = {key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()}
+            self.meta = {
+                key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()
+            }
         except Exception as error:  # onnxruntime's errors share no base class
             raise InputError(f"{path} is missing, truncated or not an exported policy: {error}") from None
         check_format(path, self.meta.get("format_version"), NEWEST_FORMAT)
@@ -44,7 +46,9 @@ class OnnxPolicy:
     def map_points(self) -> tuple[np.ndarray, np.ndarray]:
         """The x and y of the cells of `heights`, as a column and a row."""
         origin, step = self.meta["heights_origin"], self.meta["heights_resolution"]
-        x, y = (start + step * np.arange(cells) for start, cells in zip(origin, self.shapes["heights"][1:], strict=True))
+        x, y = (
+            start + step * np.arange(cells) for start, cells in zip(origin, self.shapes["heights"][1:], strict=True)
+        )
         return x[:, None], y[None, :]
 
 
@@ -88,7 +92,9 @@ def walk(
         position, quat, lin_vel = data.qpos[:3], data.qpos[3:7], np.zeros(3)
         mujoco.mju_rotVecQuat(lin_vel, data.qvel[:3], quat * [1, -1, -1, -1])
         points = rotate(*policy.map_points(), *heading(quat))
-        i, j = (((at + base) / RASTER + len(grid) / 2).astype(int) for at, base in zip(points, position[:2], strict=True))
+        i, j = (
+            ((at + base) / RASTER + len(grid) / 2).astype(int) for at, base in zip(points, position[:2], strict=True)
+        )
         on_tile = (np.minimum(i, j) >= 0) & (np.maximum(i, j) < len(grid))
         ground = np.where(on_tile, grid[i * on_tile, j * on_tile], np.nan)
         readings = {
