@@ -4,11 +4,12 @@ import mujoco
 import numpy as np
 import torch
 
-from watchstep import Config
+from watchstep import Config, make_tile
 from watchstep.evaluation.trials import trial_config
 from watchstep.learning import runs
 from watchstep.perception.observer import Observer
 from watchstep.sim.mujoco.env import MujocoEnv
+from watchstep.sim.mujoco.playback import walk
 from watchstep.task.curriculum import Course
 from watchstep.task.task import Task
 
@@ -59,3 +60,13 @@ def cast_down(model, data, x, y):
     groups = np.array([1, 0, 0, 0, 0, 0], dtype=np.uint8)
     distance = mujoco.mj_ray(model, data, np.array([x, y, 40.0]), np.array([0, 0, -1.0]), groups, 1, -1, None)
     return 40 - distance if distance >= 0 else -np.inf
+
+
+def assert_parity(run, policy, seconds):
+    """Over a closed-loop episode on the 29-joint robot."""
+    episode = walk(policy, make_tile("stones", 0.0), seconds=seconds)
+    assert len(episode.time) >= 15
+    for inputs, outputs in zip(episode.inputs, episode.outputs, strict=True):
+        expected = run.policy(**{name: torch.from_numpy(value) for name, value in inputs.items()})
+        for got, want in zip(outputs, expected, strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)

@@ -97,6 +97,7 @@ def test_a_settings_file_as_people_type_it(tmp_path, text):
         ("steps: 1\nsteps: 2", "sets steps twice"),
         ("ppo:\n\tgamma: 0.9", "not valid YAML"),
         ("just words", "key: value"),
+        ("", "key: value"),
         ("ppo:\n  gamma: 0,9", "ppo.gamma must be a number"),
         ("ppo:\n  gamma: .nan", "ppo.gamma must be a number"),
         ("ppo: 3", "Unknown setting 'ppo'"),

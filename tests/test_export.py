@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import TINY, assert_same_run, calm_env
+from helpers import TINY, assert_parity, assert_same_run, calm_env
 from scipy.spatial.transform import Rotation
 
 import watchstep
@@ -15,16 +15,6 @@ from watchstep.sim.mujoco.playback import OnnxPolicy, walk
 
 SHAPES = {"base_lin_vel": [1, 3], "base_ang_vel": [1, 3], "base_quat": [1, 4], "command": [1, 3],
           "joint_pos": [1, 29], "joint_vel": [1, 29], "heights": [1, 49, 33], "state": [1, 13]}  # fmt: skip
-
-
-def assert_parity(run, policy, seconds):
-    """Over a closed-loop episode on the 29-joint robot."""
-    episode = walk(policy, make_tile("stones", 0.0), seconds=seconds)
-    assert len(episode.time) >= 15
-    for inputs, outputs in zip(episode.inputs, episode.outputs, strict=True):
-        expected = run.policy(**{name: torch.from_numpy(value) for name, value in inputs.items()})
-        for got, want in zip(outputs, expected, strict=True):
-            np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", list(METHODS))

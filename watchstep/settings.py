@@ -128,10 +128,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold lines of the form `key: value`.")
     flat: dict[str, Any] = {}
-    for key, value in _leaves(path, root, "") if root else ():
+    for key, value in _leaves(path, root, ""):
         if flat.setdefault(key, value) != value:
             raise InputError(f"{path} sets {key} twice, to {flat[key]} and to {value}.")
     return flat

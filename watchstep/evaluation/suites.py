@@ -1,7 +1,7 @@
 """`evaluate`: the locomotion, corridor and foothold suites.
 
 Episodes run in rounds, each on newly drawn terrain, so memory does not grow with their number, and the first n
-episodes are the same however many follow.
+episodes have the same ground, start and command however many follow.
 """
 
 from __future__ import annotations

@@ -1,0 +1,19 @@
+import ast
+from pathlib import Path
+
+import watchstep
+
+LAYERS = [
+    "errors files process frames settings tables config", "robot", "terrain", "perception", "task", "learning", "sim",
+    "training evaluation exporting sweeps viz", "bench notebook cli __main__ __init__",
+]  # fmt: skip
+RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+
+
+def test_imports_run_one_way():
+    root = Path(watchstep.__file__).parent
+    for path in root.rglob("*.py"):
+        importer = path.relative_to(root).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("watchstep."):
+                assert RANK[node.module.split(".")[1]] <= RANK[importer], f"{path.name} imports {node.module}"
