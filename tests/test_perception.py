@@ -2,6 +2,7 @@ import os
 import random
 import signal
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -133,6 +134,18 @@ def test_the_model_has_table_ones_settings():
     assert model.configure_optimizers().defaults["lr"] == 5e-3
     assert (model.config.batch_size, model.config.epochs) == (1024, 25)
     assert FootholdModel(40, horizon=5, feet=4)(torch.zeros(3, 40)).shape == (3, 8, 2)
+
+
+def test_the_model_works_with_a_plain_trainer(tmp_path):
+    inputs = torch.randn(256, 5)
+    tensors = torch.utils.data.TensorDataset(inputs, 0.1 * inputs[:, :4].view(-1, 2, 2), torch.ones(256, 2).bool())
+    loader, model = torch.utils.data.DataLoader(tensors, 64), FootholdModel(5)
+    trainer = pl.Trainer(max_epochs=25, default_root_dir=tmp_path, logger=False, accelerator="cpu")
+    with warnings.catch_warnings(action="ignore"):
+        trainer.fit(model, loader, loader)
+    assert trainer.callback_metrics["val_loss"] < 2e-4  # predicting zero scores 7e-4
+    restored = FootholdModel.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert torch.equal(restored(inputs), model(inputs))
 
 
 def test_the_loss_is_huber_over_observed_slots_only():

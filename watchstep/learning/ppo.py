@@ -37,7 +37,7 @@ class CoTrainingPPO(PPO):
         matrices = actor.hidden_matrices() + critic.hidden_matrices() if ppo.optimizer == "muon" else []
         others = [p for p in (*actor.parameters(), *critic.parameters()) if not any(p is m for m in matrices)]
         self.optimizer = MuonAdam(matrices, others, ppo.learning_rate, dtype)
-        self.optimizer.register_step_pre_hook(lambda *_: self._check_gradients())
+        self.optimizer.register_step_pre_hook(lambda *_: _check_gradients(actor, critic))
         if ppo.mirror_augmentation:
             self.symmetry = _MirrorAugmentation(task, device)
         self.task, self.iteration = task, 0
@@ -78,14 +78,14 @@ class CoTrainingPPO(PPO):
             self.refitter.frames = loaded_dict["frames"]
         return super().load(loaded_dict, load_cfg, strict)
 
-    def _check_gradients(self) -> None:
-        """Stop before a bad gradient reaches the weights. Clipping has by now spread any NaN to the last bias."""
-        for name, network in (("actor", self.actor), ("critic", self.critic)):
-            gradients = [p.grad for p in network.parameters() if p.grad is not None]
-            if not torch.nn.utils.get_total_norm(gradients).isfinite():
-                require_finite({"action std": self.actor.output_std})
-                loss = "surrogate" if name == "actor" else "value"
-                raise TrainingError(f"The {name}'s gradient, from the {loss} loss, is not finite.")
+
+def _check_gradients(actor: Network, critic: Network) -> None:
+    """Stop before a bad gradient reaches the weights."""
+    for name, loss, network in (("actor", "surrogate", actor), ("critic", "value", critic)):
+        gradients = [p.grad for p in network.parameters() if p.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            require_finite({"action std": actor.output_std})
+            raise TrainingError(f"The {name}'s gradient, from the {loss} loss, is not finite.")
 
 
 def require_finite(named: dict[str, Tensor]) -> None:

@@ -22,6 +22,7 @@ class FootholdModel(pl.LightningModule):
     """Maps proprioception and the command [N, inputs] to footholds [N, slots, 2] in the heading frame.
 
     The defaults are the paper's Table I. `perception/labels.py` says which touchdown each slot holds.
+    `fit_fpm` fits one. For a Trainer of your own, call `standardise`, and give it batches of the arguments of `loss`.
     """
 
     mean: Tensor
@@ -29,6 +30,7 @@ class FootholdModel(pl.LightningModule):
 
     def __init__(self, inputs: int = 70, horizon: int = 2, feet: int = 2, config: FpmConfig | None = None) -> None:
         super().__init__()
+        self.save_hyperparameters(ignore="config", logger=False)
         self.horizon, self.feet = convert("horizon", horizon, Horizon), feet
         self.slots = slot_count(self.horizon, feet)
         self.config = config or FpmConfig(cosine_decay=False)
@@ -67,6 +69,9 @@ class FootholdModel(pl.LightningModule):
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         return self.loss(*batch)
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self.log("val_loss", self.loss(*batch), batch_size=len(batch[0]))
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), lr=self.config.learning_rate, fused=True)
