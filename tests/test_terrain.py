@@ -156,6 +156,7 @@ def test_pallets():
 def test_corridor_floors():
     tiles = {floor: benchmarks.corridor_tile(floor, "straight") for floor in FLOORS}
     assert len(tiles) == 13
+    assert (tiles["waves"].rim, tiles["gaps"].rim, tiles["flat"].rim) == pytest.approx((-0.15, 0, 0), abs=0.005)
     ground, gaps, _ = ground_and_gaps(ahead(tiles["gaps"]))
     assert (ground.mean(), gaps.mean()) == pytest.approx((0.45, 0.35))
     grid, centres = tiles["stones"].raster(), tiles["stones"].cell_centres()

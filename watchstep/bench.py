@@ -147,5 +147,5 @@ def report(results: dict[str, Any]) -> str:
     rates = flatten({name: part for name, part in results.items() if name not in tables})
     lines = [f"{key:<42}{f'{value:,.1f}' if isinstance(value, float) else value}" for key, value in rates]
     return "\n\n".join(
-        ["\n".join(lines), *(table.to_string(float_format="{:.3g}".format, na_rep="") for table in tables.values())]
+        ["\n".join(lines), *(table.to_string(float_format="{:.4g}".format, na_rep="") for table in tables.values())]
     )

@@ -55,20 +55,22 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
-    from jupyter_core.utils import run_sync
 
-    # With no folders to search, "python3" is this interpreter, whatever kernels the user has installed.
-    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    manager.transport_encryption = "auto"
+    class ThisPython(AsyncKernelManager):
+        """With no folders to search, "python3" is this interpreter, whatever kernels the user has installed."""
+
+        def __init__(self, **options: Any) -> None:
+            specs = KernelSpecManager(kernel_dirs=[])
+            super().__init__(**options, kernel_spec_manager=specs, transport_encryption="auto")
+
     folder.mkdir(parents=True, exist_ok=True)
     target = folder.resolve() / source.name
     try:
-        papermill.execute_notebook(source, target, dict(parameters), cwd=folder, progress_bar=False, km=manager)
+        papermill.execute_notebook(
+            source, target, dict(parameters), cwd=folder, progress_bar=False, kernel_manager_class=ThisPython
+        )
     except papermill.PapermillExecutionError as error:
         raise InputError(f"{source.name} stopped: {error.evalue} (see {target})") from None
-    finally:
-        if manager.has_kernel:
-            run_sync(manager.shutdown_kernel)(now=False)
     return target
 
 

@@ -82,6 +82,7 @@ def prediction_errors(
         "dx_cm": miss[:, 0], "dy_cm": miss[:, 1], "in_patch": inside[row, slot],
     }  # fmt: skip
     table = pd.DataFrame({name: values.detach().numpy() for name, values in columns.items()})
+    table = table.astype(dict.fromkeys(table.select_dtypes("float32"), float))
     if data.terrain:
         names, codes = np.unique(data.terrain, return_inverse=True)
         table.insert(0, "terrain", pd.Categorical.from_codes(codes[robot.numpy()], names))

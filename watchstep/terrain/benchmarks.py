@@ -74,15 +74,17 @@ def corridor_tile(floor: str, wall: str, seed: int = 0) -> Tile:
     tile = _strip(FLOORS[group_of(FLOORS)[floor]][floor](extent, rng), half)
     length, pitch, thickness = (0.2, 0.3, 0.2) if wall == "pillars" else (0.5, 0.5, 0.5)
     x = np.arange(-shapes.PLATFORM, extent / 2, pitch)
-    centres, grid = tile.cell_centres(), tile.raster()
-    surface = np.maximum(grid[:, abs(centres) < half].max(axis=1), tile.rim)  # the walls follow the floor
-    floor_height = np.interp(x, centres, surface) if floor.startswith(("stairs", "slope")) else np.zeros_like(x)
+    centres = tile.cell_centres()
+    lane = tile.raster()[:, abs(centres) < half]
+    rim = max(float(lane.min()), tile.rim)
+    climbs = floor.startswith(("stairs", "slope"))
+    floor_height = np.interp(x, centres, lane[:, 0]) if climbs else np.zeros_like(x)
     heights = rng.uniform(1.0, 1.5, (2, len(x))) if wall == "blocks" else rng.uniform(1.5, 2.5)
-    bottom = min(surface.min(), 0) - PIT_DEPTH
+    bottom = rim - PIT_DEPTH
     y = np.array([[-1], [1]]) * (half + thickness / 2)
     walls = box(x, y, length, thickness, floor_height + heights, bottom)
     pit = shapes.slab(extent, bottom)
-    return dataclasses.replace(tile, boxes=np.concatenate([tile.boxes, walls, pit]), rim=float(surface.min()))
+    return dataclasses.replace(tile, boxes=np.concatenate([tile.boxes, walls, pit]), rim=rim)
 
 
 def _strip(tile: Tile, half: float) -> Tile:

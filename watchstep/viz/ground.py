@@ -60,7 +60,7 @@ def gallery(tiles: Mapping[str, Tile], window: Window | None = None, columns: in
         lowest = index + columns >= len(tiles)
         ax.set(xlabel="x (m)" if lowest else "", ylabel="" if index % columns else "y (m)")
         ax.tick_params(labelbottom=lowest)
-        ax.locator_params(nbins=5, integer=True, prune="both")
+        ax.locator_params(nbins=6, steps=[1, 2, 10])
     for ax in axes.flat[len(tiles) :]:
         ax.remove()
     return figure

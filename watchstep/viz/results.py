@@ -23,7 +23,7 @@ def score_table(table: pd.DataFrame) -> pd.DataFrame:
     for method, scores in table.groupby("method", sort=False):
         names = scores.score.str.split(".", n=1).str[-1].str.removeprefix("all_falls.")
         seeds, crashed = scores.seeds.max(), scores.crashed.max()
-        source = f"ours, {seeds} seed{'s' * (seeds != 1)}" + (f"; {crashed} crashed" if crashed else "")
+        source = f"ours, {seeds} seed{'' if seeds == 1 else 's'}" + (f"; {crashed} crashed" if crashed else "")
         cells = [_text(mean) + _text(half, " ± ") for mean, half in zip(scores["mean"], scores.interval, strict=True)]
         rows[method, source] = dict(zip(names, cells, strict=True))
         if scores.paper.notna().any():

@@ -15,7 +15,7 @@ FOOT_COLOURS = {"left": "#009E73", "right": "#0072B2"}
 STEP_COLOURS = dict(enumerate(PALETTE, start=1))
 PREDICTED = "#D41FA5"
 _METHOD_COLOURS = {
-    "fpm": PREDICTED, "fpm1": "#882255", "fpm3": "#CC79A7", "fpm-cnn": "#332288", "fpm1-cnn": "#56B4E9",
+    "fpm": PREDICTED, "fpm1": "#332288", "fpm3": "#56B4E9", "fpm-cnn": "#882255", "fpm1-cnn": "#CC79A7",
     "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933", "blind": "#555555",
 }  # fmt: skip
 
