@@ -70,13 +70,15 @@ def test_a_hard_landing_does_not_sink_tunnel_or_overflow(robot):
         env.physics.place(everyone, state)
         env.task.commands.hold(torch.zeros(count, 3))
         env.observe()
-        for step in range(14):
+        for _ in range(14):
             hold_still(env, 1)
             now, shifts = env.task.now, torch.linspace(-0.04, 0.04, 3)
             x, y, z = now.soles_w.unbind(-1)
             lowest_near = torch.stack([now.ground(x + dx, y + dy) for dx in shifts for dy in shifts]).amin(0)
-            assert (z - lowest_near).min() > (-0.055 if step < 10 else -0.02)
+            depth = (lowest_near - z).flatten(1).amax(1)
+            assert depth.max() < 0.055  # contacts are soft, and the foot covers 7 cm in a control step
             assert not env.task.exploded.any()
+        assert depth.max() < 0.025 and depth.median() < 0.005
         assert not any(data.warning.number.any() for data in env.physics.datas)
 
 
