@@ -1,4 +1,5 @@
 import ast
+import tomllib
 from pathlib import Path
 
 import watchstep
@@ -17,3 +18,10 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("watchstep."):
                 assert RANK[node.module.split(".")[1]] <= RANK[importer], f"{path.name} imports {node.module}"
+
+
+def test_the_wheel_takes_every_notebook():
+    root = Path(__file__).parents[1]
+    project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))
+    included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert set(included) == {"data", *(f"notebooks/{path.name}" for path in root.glob("notebooks/*.ipynb"))}

@@ -28,6 +28,8 @@ def training_curves(metrics: pd.DataFrame) -> Figure:
         for count, at in enumerate(refits):
             ax.axvline(at, color=PREDICTED, lw=1, ls=":", label=None if count else "FPM refit")
         ax.set(xlabel="environment steps (millions)", ylabel=label)
+    low, high = axes[-1].get_ylim()
+    axes[-1].set_ylim(min(low, high - 0.1), max(high, low + 1))  # or a level that has not moved yet shows as noise
     if len(refits):
         axes[0].legend(loc="lower right", frameon=True)
     return figure
