@@ -16,8 +16,8 @@ from watchstep.errors import InputError
 from watchstep.files import write_atomically
 from watchstep.learning.runs import Run, load
 from watchstep.robot import g1
+from watchstep.sim.mujoco.playback import EXPORT_FORMAT
 
-FORMAT_VERSION = 1
 OUTPUTS = ["joint_targets", "footholds", "next_state"]
 REQUIREMENTS = "numpy\nonnxruntime>=1.20\n"
 
@@ -44,7 +44,7 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
         raise InputError(f"{folder} must be a folder; policy.onnx is written inside it.")
     model, motors, sampler = _graph(run), g1.MOTORS[run.config.robot.motors], run.policy.observer.sampler
     metadata = {
-        "format_version": FORMAT_VERSION,
+        "format_version": EXPORT_FORMAT,
         "joint_names": g1.JOINT_NAMES,
         "stiffness": motors.stiffness.tolist(),
         "damping": motors.damping.tolist(),

@@ -18,7 +18,7 @@ from watchstep.robot.mjcf import g1_spec
 from watchstep.sim.mujoco.ground import add_tile
 from watchstep.terrain.tile import RASTER, Tile
 
-NEWEST_FORMAT = 1
+EXPORT_FORMAT = 1
 SUBSTEPS = 10
 
 
@@ -36,7 +36,7 @@ class OnnxPolicy:
             }
         except Exception as error:  # onnxruntime's errors share no base class
             raise InputError(f"{path} is missing, truncated or not an exported policy: {error}") from None
-        check_format(path, self.meta.get("format_version"), NEWEST_FORMAT)
+        check_format(path, self.meta.get("format_version"), EXPORT_FORMAT)
         self.shapes = {port.name: port.shape for port in self.session.get_inputs()}
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
