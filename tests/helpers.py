@@ -1,18 +1,22 @@
 import contextlib
+import importlib.util
 
 import mujoco
 import numpy as np
+import pytest
 import torch
 
 from watchstep import Config, make_tile
 from watchstep.evaluation.trials import trial_config
 from watchstep.learning import runs
 from watchstep.perception.observer import Observer
-from watchstep.sim.mujoco.env import MujocoEnv
+from watchstep.sim import open_host
 from watchstep.sim.mujoco.playback import walk
 from watchstep.task.curriculum import Course
 from watchstep.task.task import Task
 
+needs_isaac = pytest.mark.skipif(not importlib.util.find_spec("isaaclab"), reason="Isaac Lab is not installed")
+SIMS = ["mujoco", pytest.param("isaac", marks=[needs_isaac, pytest.mark.isaac])]
 TINY = Config().override(
     {
         "steps": 8 * 32 * 24,
@@ -30,8 +34,26 @@ def calm_env(tiles, robots=1, config=None, **changes):
     """Robots on the given tiles with no noise, pushes or variation."""
     config = trial_config(config or Config(), threads=1).override(changes)
     task = Task(config, Observer(config), Course.of({"test": tiles}, robots), seed=0)
-    with torch.no_grad(), MujocoEnv(task) as env:
+    with torch.no_grad(), open_host(task) as env:
         yield env
+
+
+def stand(env, xy=None, yaw=None):
+    """The state of every robot standing, by default in the middle of its tile."""
+    xy = torch.zeros(env.num_envs, 2) if xy is None else torch.as_tensor(xy).float()
+    return env.task.standing(xy, torch.zeros(env.num_envs) if yaw is None else torch.as_tensor(yaw).float())
+
+
+def place(env, state):
+    """Put every robot into `state`, commanded to stand, and return the observations."""
+    env.physics.place(torch.ones(env.num_envs, dtype=torch.bool), state)
+    env.task.commands.hold(torch.zeros(env.num_envs, 3))
+    return env.observe()
+
+
+def hold_still(env, steps):
+    for _ in range(steps):
+        env.advance(torch.zeros(env.num_envs, env.num_actions))
 
 
 def final_state(folder):

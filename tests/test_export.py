@@ -74,15 +74,15 @@ def test_the_pretrained_file_matches_torch_and_keeps_the_contract(pretrained, ex
 
 @pytest.mark.parametrize("tick", [5, 31])
 def test_a_tilted_and_turned_robot_gets_the_same_targets_in_training_and_from_the_file(pretrained, exported, tick):
-    policy, one = OnnxPolicy(exported), torch.tensor([0])
+    policy = OnnxPolicy(exported)
     with calm_env([make_tile("stones", 1.0)], config=pretrained.config) as env:
         task = env.task
         task.observer.load_state_dict(pretrained.policy.observer.state_dict())
-        state = task.standing(one, torch.tensor([[0.713, 0.831]]), torch.zeros(1))
+        state = task.standing(torch.tensor([[0.713, 0.831]]), torch.zeros(1))
         state.base_quat[:] = torch.nn.functional.normalize(torch.tensor([[0.9, 0.1, -0.08, 0.4]]))
         state.lin_vel_w[:], state.ang_vel_b[:] = torch.tensor([0.4, 0.5, 0.1]), torch.tensor([0.2, -0.3, 0.4])
         state.joint_pos[0, :12] += torch.linspace(-0.15, 0.15, 12)
-        env.physics.place(one, state)
+        env.physics.place(torch.ones_like(env.task.fell), state)
         task.commands.hold(torch.tensor([[0.7, 0.1, 0.3]]))
         task.tick[:], task.action[:] = tick, torch.linspace(0.5, -0.5, 12)
         action = pretrained.policy.actor.mean(env.observe()["policy"])

@@ -83,8 +83,8 @@ def test_a_mirrored_world_gives_the_mirrored_observation(preset, name):
     tile = shapes.boxes(10, np.random.default_rng(0), 0.2)
     flipped = Tile(10, tile.boxes * [1, -1, 1, 1, 1, 1, 1])
     with calm_env([tile, flipped], robots=2, config=Config.from_preset(preset), perception=name) as env:
-        task, pair, draw = env.task, torch.arange(2), torch.Generator().manual_seed(0)
-        state = task.standing(pair, torch.tensor([[1.713, 0.404], [1.713, -0.404]]), torch.zeros(2))
+        task, draw = env.task, torch.Generator().manual_seed(0)
+        state = task.standing(torch.tensor([[1.713, 0.404], [1.713, -0.404]]), torch.zeros(2))
         order, sign = g1.MIRROR_ORDER, torch.tensor(g1.MIRROR_SIGN).float()
         state.base_quat[:] = torch.nn.functional.normalize(torch.tensor([[1, 0.1, 0.05, 0.3], [1, -0.1, 0.05, -0.3]]))
         state.lin_vel_w[:] = torch.tensor([[0.5, 0.2, 0.1], [0.5, -0.2, 0.1]])
@@ -92,7 +92,7 @@ def test_a_mirrored_world_gives_the_mirrored_observation(preset, name):
         for values in (state.joint_pos, state.joint_vel, task.action):
             values[0] += 0.1 * torch.randn(values.shape[1], generator=draw)
             values[1] = values[0, order[: values.shape[1]]] * sign[: values.shape[1]]
-        env.physics.place(pair, state)
+        env.physics.place(torch.ones_like(env.task.fell), state)
         task.commands.hold(torch.tensor([[0.6, 0.3, 0.2], [0.6, -0.3, -0.2]]))
         task.tick[:] = torch.tensor([7, 27]) * (preset == "lab")
         seen = env.observe()
@@ -189,8 +189,8 @@ def test_a_fit_leaves_the_process_as_it_was(walking):
 
 def test_patches_hold_the_stairs_ahead_of_a_turned_robot():
     with calm_env([make_tile("stairs_up", 0.0)], perception="hm") as env:
-        state = env.task.standing(torch.tensor([0]), torch.tensor([[0.0, 0.62]]), torch.tensor([np.pi / 2]))
-        env.physics.place(torch.tensor([0]), state)
+        state = env.task.standing(torch.tensor([[0.0, 0.62]]), torch.tensor([np.pi / 2]))
+        env.physics.place(torch.ones_like(env.task.fell), state)
         env.observe()
         heights = env.task.seen.patches.heights.view(33, 21) + state.base_pos_w[0, 2]
     assert heights[:24].abs().max() < 1e-6  # up to 0.35 m ahead: the platform, which ends 0.38 m ahead

@@ -208,10 +208,10 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
             torch.tensor(rng.uniform([0, -0.6], [3.5, 0.6], (60, 2))).float(),
             torch.tensor(rng.uniform(-3, 3, 60)),
         )
-        start = env.task.standing(torch.arange(60), xy, yaw.float())
+        start = env.task.standing(xy, yaw.float())
         start.base_pos_w[:, 2] = start.base_pos_w[:, 2].clamp(0.7, 3.0 if tile.extent == 10 else 0.8) - 0.06
         start.joint_pos[:, :12] += torch.tensor(rng.uniform(-0.25, 0.25, (60, 12)))
-        env.physics.place(torch.arange(60), start)
+        env.physics.place(torch.ones_like(env.task.fell), start)
         env.observe()
         anchors = torch.cat([env.task.now.feet_w[..., :2], xy[:, None]], dim=1).numpy()
         env.physics.ground.update(np.zeros(60, int), anchors, xy.numpy())

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,12 +48,12 @@ def test_a_run_folder(tiny_run):
 
 def test_footholds_are_fixed_until_the_first_refit_which_changes_only_the_weights():
     with start_learner(TINY) as learner:
-        assert isinstance(learner.ppo, PPO)
+        assert isinstance(learner, PPO)
         for _ in range(3):
             learner.iterate()
         learner.collect()
         np.testing.assert_allclose(learner.task.seen.footholds, [[[0, 0.1], [0, -0.1]]] * 32)
-        refitter, random_state = learner.ppo.refitter, torch.get_rng_state()
+        refitter, random_state = learner.refitter, torch.get_rng_state()
         assert refitter.refit_if_due(4)["refit"] == 1
         assert torch.equal(torch.get_rng_state(), random_state)
         assert learner.env.observe() is not None and learner.task.seen.footholds.std(0).min() > 1e-3
@@ -62,7 +63,7 @@ def test_footholds_are_fixed_until_the_first_refit_which_changes_only_the_weight
 @pytest.mark.parametrize("gait", ["standing", "airborne", "chattering"])
 def test_too_few_steps_keep_the_previous_model_and_say_so(gait, walking, pretrained, caplog):
     fpm = watchstep.FootholdModel(walking.inputs.shape[-1]).fix()
-    refitter = Refitter(fpm, pretrained.config)
+    refitter = Refitter(fpm, pretrained.config.fpm, 120, 16, seed=0)
     for t in range(150):
         down = {"standing": True, "airborne": False, "chattering": t % 5 < 3}[gait]
         frame = {name: values[t] for name, values in vars(walking).items() if torch.is_tensor(values)}
@@ -173,20 +174,63 @@ def test_a_signal_in_the_middle_of_a_refit_lets_it_finish(tmp_path, tiny_run, mo
     assert_same_run(tmp_path, tiny_run.folder)
 
 
+def test_two_processes_end_a_refit_with_the_same_weights_and_can_resume(tmp_path):
+    script = """
+import os, pathlib, sys, torch, watchstep
+from watchstep.learning.learner import Learner
+from helpers import TINY
+folder, rank = pathlib.Path(sys.argv[1]), int(os.environ["RANK"])
+
+def update(learner, update=Learner.update):
+    row = update(learner)
+    weights = [learner.refitter.fpm.state_dict(), learner.actor.state_dict(), learner.task.now.state.base_pos_w]
+    torch.save(weights, folder / f"{rank}_{learner.iteration}.pt")
+    return row
+
+Learner.update = update
+torch.distributed.init_process_group("gloo", (folder / "meeting").as_uri(), world_size=2, rank=rank)
+for iterations in (2, 4):
+    steps = 2 * iterations * TINY.steps_per_iteration
+    assert watchstep.train(folder / "run", TINY, steps=steps, resume=True, progress=False).iteration == iterations
+"""
+    shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    children = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, tmp_path], env=shared | {"RANK": rank}, cwd=Path(__file__).parent
+        )
+        for rank in "01"
+    ]
+    assert [child.wait(120) for child in children] == [0, 0]
+    before, first, second = (torch.load(tmp_path / f"{name}.pt") for name in ("1_3", "0_4", "1_4"))
+    torch.testing.assert_close(first[:2], second[:2], rtol=0, atol=0)
+    assert second[0]["head.weight"].any() and not before[0]["head.weight"].any()
+    assert not torch.equal(first[2], second[2])
+    assert watchstep.load(tmp_path / "run").metrics.env_steps.tolist() == [2 * ITERATION * i for i in range(1, 5)]
+
+
+def test_a_missing_gpu_or_isaac_lab_is_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    for change, message in (({"device": "cuda"}, "finds no GPU"), ({"sim": "isaac"}, r'pip install "\.\[isaac\]"')):
+        with pytest.raises(InputError, match=message):
+            train(tmp_path / "run", **change)
+    assert not (tmp_path / "run").exists()
+
+
 def poison_reward(learner, monkeypatch):
     monkeypatch.setitem(TERMS, "slip", lambda task: torch.full((task.robots,), torch.nan))
 
 
 def poison_std(learner, monkeypatch):
-    learner.ppo.actor.distribution.log_std_param.data[2] = torch.nan
+    learner.actor.distribution.log_std_param.data[2] = torch.nan
 
 
 def poison_gradient(learner, monkeypatch):
-    learner.ppo.actor.mlp[0].weight.register_hook(lambda gradient: gradient * torch.inf)
+    learner.actor.mlp[0].weight.register_hook(lambda gradient: gradient * torch.inf)
 
 
 def poison_loss(learner, monkeypatch):
-    learner.ppo.value_loss_coef = float("nan")
+    learner.value_loss_coef = float("nan")
 
 
 def poison_observation(learner, monkeypatch):
@@ -202,7 +246,7 @@ def test_a_nan_stops_the_run_by_name_with_the_checkpoint_intact(tmp_path, monkey
     iterate = Learner.iterate
 
     def poisoned(learner):
-        if learner.ppo.iteration == 2:
+        if learner.iteration == 2:
             poison(learner, monkeypatch)
         return iterate(learner)
 

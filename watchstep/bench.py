@@ -56,10 +56,8 @@ def _paper(threads: int, scratch: Path) -> dict[str, float]:
         config = Config.from_preset("paper").override({"threads": threads, "ppo.robots": 1024, "terrain.kinds": kinds})
         with start_learner(config) as learner, torch.no_grad(), torch_threads(1):
             env = learner.env
-            everyone = torch.arange(env.num_envs)
-            env.task.course.level.copy_(everyone % 10)
-            env.physics.place(everyone, env.task.reset(everyone))
-            env.observe()
+            env.task.course.level.copy_(torch.arange(env.num_envs) % 10)
+            env.restart()
             spent = [seconds(partial(env.step, torch.randn(env.num_envs, env.num_actions))) for _ in range(65)]
         rates[name] = env.num_envs / float(np.mean(spent[5:]))
     return rates
@@ -74,8 +72,8 @@ def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
             updates = []
             for _ in range(1 if name == "ame2" else 3):
                 learner.collect()
-                updates.append(seconds(learner.ppo.update))
-        run = Run(scratch, config, 0, 0, 0, Policy(config).eval())
+                updates.append(seconds(learner.update))
+        run = Run(scratch / "model_0.pt", config, 0, 0, 0, Policy(config).eval())
         inputs = {key: value.numpy() for key, value in standing_inputs(run).items()}
         costs[name] = {
             "actor_inputs": run.policy.observer.size,

@@ -73,10 +73,11 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         parser.add_argument("--config", metavar="FILE", help="a YAML file of settings")
         parser.add_argument("--steps", metavar="N", help="a run's total of environment steps")
         parser.add_argument("--threads", metavar="N", help="for each run")
-        parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco")
+        parser.add_argument("--device", metavar="D", help="auto (the default), cpu or cuda")
         parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any setting")
         parser.epilog = "Any setting also works as an option, as in --ppo.robots 256. See docs/configuration.md."
     for parser in (train, sweep, evaluate):
+        parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco (the default) or isaac")
         parser.add_argument("--terrain", metavar="FILE", help="your own ground: a PNG, NPY or CSV of heights")
         parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
         parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
@@ -117,7 +118,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that options name."""
-    named = {name: getattr(args, name, None) for name in ("perception", "steps", "seed", "threads", "sim")}
+    named = {name: getattr(args, name, None) for name in ("perception", "steps", "seed", "threads", "sim", "device")}
     named |= {f"terrain.{name}": getattr(args, name) for name in ("cell_size", "height_scale", "black_is_unknown")}
     if args.terrain:
         named |= {"terrain.file": args.terrain, "terrain.kinds": "file"}
@@ -143,8 +144,8 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    terrain = watchstep.Config().override(_changes(args)).terrain
-    own = watchstep.HeightMap.from_config(terrain) if terrain.file else None
+    config = watchstep.Config().override(_changes(args))
+    own = watchstep.HeightMap.from_config(config.terrain) if config.terrain.file else None
     if args.out and Path(args.out).is_dir():
         raise InputError(f"--out names the CSV file of episodes; {args.out} is a folder.")
 
@@ -155,11 +156,11 @@ def _evaluate(args: argparse.Namespace) -> None:
     run, suite = watchstep.load(args.run), args.suite.lower()
     count = episode_count(suite, args.episodes)
     scores = watchstep.evaluate(
-        run, suite, count, seed=args.seed, terrain=own, threads=args.threads, progress=not args.json
+        run, suite, count, seed=config.seed, terrain=own, threads=args.threads, progress=not args.json, sim=config.sim
     )
     print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
     if args.out or args.run != "pretrained":
-        path = Path(args.out) if args.out else episodes_path(run, suite, count, int(float(args.seed)), own)
+        path = Path(args.out) if args.out else episodes_path(run, suite, count, config.seed, own, config.sim)
         print(f"Episodes: {write_table(scores.episodes, path)}", file=sys.stderr)
 
 

@@ -33,6 +33,7 @@ Threads = Annotated[int, Within(0, 1024)]
 Horizon = Annotated[int, Within(1, 8)]
 Cells = Annotated[int, Within(1, 101)]
 Rate = Annotated[float, Within(1e-6, 1)]
+Sim = Literal["mujoco", "isaac"]
 Layers = tuple[Annotated[int, Within(1, 4096)], ...]
 
 
@@ -194,7 +195,8 @@ class Config(Settings):
     steps: Steps = 4_000_000  # the run's total, rounded up to whole iterations
     seed: Seed = 0
     threads: Threads = 0  # 0: every core, up to 16
-    sim: Literal["mujoco"] = "mujoco"
+    sim: Sim = "mujoco"
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # of the learner, and of Isaac Lab; auto: CUDA if there is any
     checkpoint_every_s: Annotated[float, Within(0, 86_400)] = 30.0
     robot: RobotConfig = field(default_factory=RobotConfig)
     terrain: TerrainConfig = field(default_factory=TerrainConfig)

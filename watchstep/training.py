@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,15 @@ from tqdm.auto import tqdm
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.files import write_atomically
-from watchstep.learning import runs
-from watchstep.learning.learner import Learner
+from watchstep.learning import ranks, runs
+from watchstep.learning.learner import Learner, new_training
 from watchstep.learning.metrics import MetricsLog
-from watchstep.learning.networks import Policy
 from watchstep.perception import views
-from watchstep.process import deferred_interrupt, thread_count, torch_threads
-from watchstep.sim.mujoco.env import MujocoEnv
-from watchstep.task.curriculum import Curriculum
-from watchstep.task.task import Task
+from watchstep.process import deferred_interrupt, torch_threads
+from watchstep.sim import open_host, require_host
 from watchstep.terrain import catalog
 from watchstep.terrain.height_map import HeightMap
 
-MAY_CHANGE_ON_RESUME = {"steps", "threads", "checkpoint_every_s"}
 Callback = Callable[[Mapping[str, float]], None]
 
 
@@ -37,7 +33,8 @@ def train(
 ) -> runs.Run:  # fmt: skip
     """Co-train a policy and its foothold model, and return the finished run.
 
-    An interrupt saves the run at the end of the current iteration, and is then raised as usual.
+    An interrupt saves the run at the end of the current iteration, and is then raised as usual. Under
+    torchrun, every process calls this with the same arguments, and the first one writes the folder.
 
     Args:
         out: the run folder.
@@ -48,31 +45,34 @@ def train(
         overrides: settings to change, such as `steps=2_000_000` or `ppo={"robots": 256}`.
     """
     folder = Path(out).expanduser()
-    if not folder.is_dir():
-        plan(folder, config, resume, overrides)  # refuse bad input before the folder is made
-    with _exclusive(folder):
-        config, saved, height_map = plan(folder, config, resume, overrides)
-        if saved is None or saved["env_steps"] < config.steps or not (folder / "config.yaml").exists():
-            with start_learner(config, height_map) as learner:
-                if saved is not None:
-                    learner.load_state_dict(saved)
-                del saved
-                runs.save_checkpoint(folder, learner.state_dict())  # first, so that whatever else is left can resume
-                write_atomically(folder / "config.yaml", config.to_yaml().encode())
-                _learn(learner, folder, progress, on_iteration)
-    return runs.load(folder)
+    with ranks.joined(), ExitStack() as stack:
+
+        def prepare() -> tuple[Config, dict[str, Any] | None, HeightMap | None]:
+            if not folder.is_dir():
+                plan(folder, config, resume, overrides)  # refuse bad input before the folder is made
+            stack.enter_context(_exclusive(folder))
+            return plan(folder, config, resume, overrides)
+
+        config, saved, height_map = ranks.on_first(prepare)
+        unwritten = ranks.on_first(lambda: not (folder / "config.yaml").exists())
+        if saved is None or saved["env_steps"] < config.steps or unwritten:
+            learner = stack.enter_context(start_learner(config, height_map))
+            if saved is not None:
+                learner.load(saved)
+            del saved
+            _learn(learner, folder, progress, on_iteration)
+        return ranks.on_first(lambda: runs.load(folder))
 
 
 @contextmanager
 def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterator[Learner]:
-    """A new learner on MuJoCo. The caller's random state and thread count come back when the block ends."""
-    with torch.random.fork_rng(devices=[]), torch_threads(thread_count(config.threads)):
-        torch.default_generator.manual_seed(config.seed)
-        policy = Policy(config)
-        # The task's stream must differ from the global one, which draws the actions.
-        task = Task(config, policy.observer, Curriculum(config, height_map), seed=config.seed + 2**31)
-        with MujocoEnv(task) as env:
-            yield Learner(env, policy)
+    """A new learner on the config's host. The caller's random state and thread count come back when the block ends."""
+    device, threads = ranks.device(config.device), ranks.threads(config.threads)
+    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(threads):
+        policy, task = new_training(config, height_map, device if config.sim == "isaac" else "cpu")
+        with open_host(task, threads) as env:
+            torch.manual_seed(config.seed + ranks.rank())
+            yield Learner(env, policy, device)
 
 
 def plan(
@@ -96,17 +96,11 @@ def plan(
         config = Config.load(folder / "config.yaml")
     config = (config or stored or Config()).override(overrides or {})
     views.method(config.perception)
+    require_host(config.sim)
+    ranks.device(config.device)
     catalog.resolve([name for name in config.terrain.kinds if name.lower() != "file"])
-    if saved and stored:
-        if "env" not in saved:
-            raise InputError(f"{folder} holds a published policy, without the state that --resume needs.")
-        before = stored.flat()
-        for key, value in config.flat().items():
-            if value != before[key] and key not in MAY_CHANGE_ON_RESUME:
-                raise InputError(
-                    f"The run in {folder} has {key} = {before[key]}, and cannot resume with {value}. "
-                    "Choose another folder for other settings."
-                )
+    if saved:
+        runs.check_resumable(saved, config, f"The run in {folder}")
     if not config.terrain.file:
         return config, saved, None
     if saved:
@@ -129,28 +123,42 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 def _learn(learner: Learner, folder: Path, progress: bool, on_iteration: Callback | None) -> None:
-    config = learner.config
-    total = -(-config.steps // config.steps_per_iteration) * config.steps_per_iteration
-    bar = tqdm(
-        total=total, initial=learner.env_steps, unit="step", unit_scale=True, disable=not progress, mininterval=1
-    )
-    with (
-        deferred_interrupt() as interrupt,
-        bar,
-        closing(MetricsLog(folder, learner.columns, learner.ppo.iteration)) as log,
-    ):
+    config, first = learner.config, ranks.rank() == 0
+    stride = config.steps_per_iteration * ranks.count()
+    total = learner.env_steps + -((learner.env_steps - config.steps) // stride) * stride
+    if ranks.count() > 1:
+        learner.broadcast_parameters()
+    with ExitStack() as stack:
+        interrupt = stack.enter_context(deferred_interrupt())
+        if not first:
+            while learner.env_steps < total and not ranks.any_of(interrupt.is_set()):
+                learner.iterate()
+            return
+        runs.save_checkpoint(folder, learner.save())  # first, so that whatever else is left can resume
+        write_atomically(folder / "config.yaml", config.to_yaml().encode())
+        log = stack.enter_context(closing(MetricsLog(folder, learner.columns, learner.iteration)))
+        bar = stack.enter_context(
+            tqdm(
+                total=total,
+                initial=learner.env_steps,
+                unit="step",
+                unit_scale=True,
+                disable=not progress,
+                mininterval=1,
+            )
+        )
         saved_at = time.monotonic()
-        while learner.env_steps < total and not interrupt.is_set():
+        while learner.env_steps < total and not ranks.any_of(interrupt.is_set()):
             row = learner.iterate()
             log.write(row)
             bar.set_postfix(reward=f"{row['mean_reward']:.2f}", level=f"{row['terrain_level']:.2f}", refresh=False)
-            bar.update(config.steps_per_iteration)
+            bar.update(stride)
             if time.monotonic() - saved_at >= config.checkpoint_every_s:
                 log.sync()
-                runs.save_checkpoint(folder, learner.state_dict())
+                runs.save_checkpoint(folder, learner.save())
                 saved_at = time.monotonic()
             if on_iteration:
                 with torch.random.fork_rng(devices=[]):
                     on_iteration(row)
         log.sync()
-        runs.save_checkpoint(folder, learner.state_dict())
+        runs.save_checkpoint(folder, learner.save())

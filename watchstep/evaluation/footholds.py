@@ -25,6 +25,7 @@ from watchstep.terrain import catalog
 def collect_footholds(
     run: str | Path | Run = "pretrained", robots: int = 200, seconds: float = 10.0,
     terrains: str | Sequence[str] = "train", difficulty: float | None = None, seed: int = 0,
+    sim: str = "mujoco",
 ) -> FootholdData:  # fmt: skip
     """Let a policy walk under random commands, with the noise and pushes of its training, and record it.
 
@@ -36,6 +37,7 @@ def collect_footholds(
             difficulty, seed)`, which no training run has seen.
         difficulty: from -1 to 1. By default, that which the run had reached.
         seed: for the terrain, the commands and the noise.
+        sim: the host, `mujoco` or `isaac`.
     """
     robots, seconds = convert("robots", robots, Robots), convert("seconds", seconds, Seconds)
     seed, names = convert("seed", seed, Seed), catalog.resolve(convert("terrains", terrains, tuple[str, ...]))
@@ -46,11 +48,11 @@ def collect_footholds(
     difficulty = run.difficulty if difficulty is None else difficulty
     course = Course.of({name: [catalog.make_tile(name, difficulty, seed)] for name in names}, robots)
     frames = []
-    with playing(run, run.config.override({"threads": 0}), course, seed) as env:
+    with playing(run, run.config.override({"threads": 0, "sim": sim, "device": "auto"}), course, seed) as (env, actor):
         for _ in range(steps):
             frames.append(env.task.footstep_frame())
-            env.step(run.policy.actor.mean(env.get_observations()["policy"]))
-    return FootholdData.from_frames(frames, terrain=tuple(course.names), difficulty=difficulty, seed=seed)
+            env.step(actor.mean(env.get_observations()["policy"]))
+    return FootholdData.from_frames(frames, "cpu", terrain=tuple(course.names), difficulty=difficulty, seed=seed)
 
 
 def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -> Tensor:

@@ -16,13 +16,14 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from watchstep.config import Count, Seed, Threads
+from watchstep.config import Count, Seed, Sim, Threads
 from watchstep.errors import InputError, unknown
 from watchstep.evaluation import scoring
 from watchstep.evaluation.footholds import prediction_errors
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.learning.runs import Run, RunInfo, load
 from watchstep.settings import convert
+from watchstep.sim import require_host
 from watchstep.task.curriculum import Course
 from watchstep.terrain import benchmarks
 from watchstep.terrain.catalog import tile_rng
@@ -39,6 +40,7 @@ class Round:
     seed: int
     threads: int
     own: HeightMap | None
+    sim: str
 
     def draw(self, name: str, terrains: int, low: list[float], high: list[float]) -> np.ndarray:
         """Uniform numbers, a row per robot in the order of `Course.of`."""
@@ -61,7 +63,7 @@ class Round:
 
 def _locomotion(this: Round) -> pd.DataFrame:
     trials, labels = this.locomotion_trials()
-    motion = run_trials(this.run, trials, this.threads)
+    motion = run_trials(this.run, trials, this.threads, sim=this.sim)
     return labels.join(
         scoring.score_locomotion(motion.xy, trials.start[:, 2], trials.command, motion.fell_at, LOCOMOTION_S)
     )
@@ -75,7 +77,7 @@ def _corridor(this: Round) -> pd.DataFrame:
     trials = this.trials(
         tiles, drawn[:, :3], drawn[:, 3:], CORRIDOR_S, scoring.CORRIDOR_START + scoring.CORRIDOR_LENGTH
     )
-    motion = run_trials(this.run, trials, this.threads)
+    motion = run_trials(this.run, trials, this.threads, sim=this.sim)
     labels = pd.DataFrame(pairs * this.episodes, columns=["terrain", "wall"])
     labels = labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
     return labels.join(scoring.score_corridor(motion.xy, trials.command, motion.fell_at))
@@ -85,7 +87,7 @@ def _footholds(this: Round) -> pd.DataFrame:
     view = this.run.policy.observer.view
     horizon = view.fpm.horizon if view.fpm is not None else 2
     trials, labels = this.locomotion_trials()
-    motion = run_trials(this.run, trials, this.threads, record=True)
+    motion = run_trials(this.run, trials, this.threads, record=True, sim=this.sim)
     assert motion.data is not None and motion.predicted is not None
     samples = motion.data.samples(horizon)
     errors = prediction_errors(motion.data, samples, motion.predicted[samples.frame, samples.robot], this.run.config)
@@ -132,15 +134,18 @@ def predicts_footholds(run: Run) -> bool:
     return run.policy.observer.view.count == 2
 
 
-def episodes_path(run: RunInfo, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None) -> Path:
+def episodes_path(
+    run: RunInfo, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None, sim: str = "mujoco"
+) -> Path:
     """Where a run keeps an evaluation's rows. Evaluations that differ never share a name."""
     own = f"_terrain{zlib.crc32(terrain.heights.tobytes() + repr(terrain.cell_size).encode()):08x}" if terrain else ""
-    return run.folder / "evaluation" / f"{suite}_{run.env_steps}steps_{episodes}episodes_seed{seed}{own}.csv"
+    host = "" if sim == "mujoco" else f"_{sim}"
+    return run.folder / "evaluation" / f"{suite}_{run.env_steps}steps_{episodes}episodes_seed{seed}{own}{host}.csv"
 
 
 def evaluate(
     run: str | Path | Run = "pretrained", suite: str = "locomotion", episodes: int | str | None = None, *,
-    seed: int = 0, terrain: HeightMap | None = None, threads: int = 0, progress: bool = False,
+    seed: int = 0, terrain: HeightMap | None = None, threads: int = 0, progress: bool = False, sim: str = "mujoco",
 ) -> Scores:  # fmt: skip
     """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
 
@@ -152,17 +157,19 @@ def evaluate(
         terrain: your own, in place of the 13 of the locomotion and foothold suites. Robots start near its middle.
         threads: 0 for every core.
         progress: whether to show a progress bar.
+        sim: the host, `mujoco` or `isaac`, whichever the run was trained on.
     """
     suite = str(suite).strip().lower()
     count, seed = episode_count(suite, episodes), convert("seed", seed, Seed)
     threads, chosen, run = convert("threads", threads, Threads), SUITES[suite], load(run)
+    require_host(sim := convert("sim", sim, Sim))
     if terrain and suite == "corridor":
         raise InputError("A terrain of your own works with the locomotion and footholds suites, not with corridor.")
     if suite == "footholds" and not predicts_footholds(run):
         raise InputError(f"The method {run.config.perception!r} predicts no footholds. Use another suite.")
     rounds, size = [], chosen.per_round * (10 if terrain else 1)
     for done in tqdm(range(0, count, size), desc=suite, unit="round", disable=not progress):
-        rows = chosen.play(Round(run, min(size, count - done), (seed << 20) + done // size, threads, terrain))
+        rows = chosen.play(Round(run, min(size, count - done), (seed << 20) + done // size, threads, terrain, sim))
         rounds.append(rows.assign(episode=rows.episode + done))
     table = pd.concat(rounds, ignore_index=True)
     scores = Scores(chosen.summarise(table))

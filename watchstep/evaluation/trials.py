@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,10 +11,13 @@ import numpy as np
 import torch
 
 from watchstep.config import STEP_DT, Config
+from watchstep.learning import ranks
+from watchstep.learning.networks import Network
 from watchstep.learning.runs import Run
 from watchstep.perception.dataset import FootholdData
 from watchstep.process import thread_count, torch_threads
-from watchstep.sim.mujoco.env import MujocoEnv
+from watchstep.sim import open_host
+from watchstep.sim.host import Host
 from watchstep.task.curriculum import Course
 from watchstep.task.task import Task
 
@@ -37,50 +41,56 @@ class Motion(NamedTuple):
     predicted: torch.Tensor | None = None  # [T, N, slots, 2], like the labels of `data`
 
 
-def trial_config(config: Config, threads: int = 0) -> Config:
+def trial_config(config: Config, threads: int = 0, sim: str = "mujoco") -> Config:
     """The same for every run, whatever it was trained on: 29 joints, all collisions, 5 ms, nominal in every way."""
     calm = {key: 0 for key in config.flat() if key.startswith(("noise.", "randomisation."))}
     return config.override(calm | {
         "randomisation.friction": (1, 1), "randomisation.push_every_s": 3600,
         "robot": {"body": "full", "substeps": 4},
         "episode": {"length_s": 3600, "max_tilt": 0.7, "min_height": 0.25, "hole_depth": 0.6},
-        "threads": threads,
+        "threads": threads, "sim": sim, "device": "auto",
     })  # fmt: skip
 
 
 @contextmanager
-def playing(run: Run, config: Config, course: Course, seed: int = 0) -> Iterator[MujocoEnv]:
-    """An environment for the run's policy, without rewards or a critic."""
-    threads = 1 if run.policy.observer.view.encoder == "mlp" else thread_count(config.threads)
-    task = Task(config, run.policy.observer, course, seed)
-    with torch.no_grad(), torch_threads(threads), MujocoEnv(task, training=False) as env:
-        yield env
+def playing(run: Run, config: Config, course: Course, seed: int = 0) -> Iterator[tuple[Host, Network]]:
+    """An environment for the run's policy, without rewards or a critic, and the actor on its device."""
+    device, threads = ranks.device(config.device) if config.sim == "isaac" else "cpu", thread_count(config.threads)
+    policy = run.policy if device == "cpu" else copy.deepcopy(run.policy).to(device)
+    task = Task(config, policy.observer, course, seed, device)
+    with (
+        torch.no_grad(),
+        torch_threads(1 if policy.observer.view.encoder == "mlp" else threads),
+        open_host(task, threads, training=False) as env,
+    ):
+        yield env, policy.actor
 
 
-def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False) -> Motion:
+def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False, sim: str = "mujoco") -> Motion:
     """Run the episodes side by side. With `record`, keep the gait and the predicted footholds too."""
-    with playing(run, trial_config(run.config, threads), trials.course) as env:
-        task, awake = env.task, env.physics.awake
-        everyone, start = torch.arange(env.num_envs), torch.tensor(trials.start, dtype=torch.float32)
-        env.physics.place(everyone, task.standing(everyone, start[:, :2], start[:, 2]))
+    with playing(run, trial_config(run.config, threads, sim), trials.course) as (env, actor):
+        task = env.task
+        start, live = task.age.new_tensor(trials.start), torch.ones_like(task.fell)
+        env.physics.place(live, task.standing(start[:, :2], start[:, 2]))
         task.commands.hold(torch.tensor(trials.command))
         seen = env.observe()["policy"]
-        path, fell_at = [trials.start[:, :2]], np.full(env.num_envs, np.nan)
+        path, fell_at = [start[:, :2]], torch.full_like(task.age, torch.nan, dtype=torch.float64)
         frames, predicted = [], []
         for step in range(1, round(trials.seconds / STEP_DT) + 1):
-            live = torch.from_numpy(awake.copy())
             if record:  # every frame after an episode's end counts as a new episode, and so has no label
                 frames.append(task.footstep_frame() | {"first": (task.age == 0) | ~live})
                 predicted.append(task.seen.footholds)
-            actions = torch.zeros(env.num_envs, env.num_actions)
-            actions[live] = run.policy.actor.mean(seen[live])
-            fell, left = (mask.numpy() for mask in env.advance(actions))
-            path.append(np.where(awake[:, None], task.now.state.base_pos_w[:, :2].numpy(), path[-1]))
-            fell_at[fell & awake] = step * STEP_DT
-            awake &= ~(fell | left | (path[-1][:, 0] >= trials.finish_x))
-            if not awake.any():
+            actions = seen.new_zeros(env.num_envs, env.num_actions)
+            actions[live] = actor.mean(seen[live])
+            fell, left = env.advance(actions)
+            path.append(torch.where(live[:, None], task.now.state.base_pos_w[:, :2], path[-1]))
+            fell_at[fell & live] = step * STEP_DT
+            live = live & ~(fell | left | (path[-1][:, 0] >= trials.finish_x))
+            if not live.any():
                 break
+            env.physics.keep_awake(live)
             seen = env.observe(moved=False)["policy"]
+    motion = Motion(torch.stack(path).double().numpy(force=True), fell_at.numpy(force=True))
     if not record:
-        return Motion(np.stack(path), fell_at)
-    return Motion(np.stack(path), fell_at, FootholdData.from_frames(frames), torch.stack(predicted))
+        return motion
+    return motion._replace(data=FootholdData.from_frames(frames, "cpu"), predicted=torch.stack(predicted).cpu())

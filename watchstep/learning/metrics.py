@@ -20,18 +20,22 @@ from watchstep.files import write_atomically
 class MetricsLog:
     """Both files are written by the calling thread: `SummaryWriter`'s own thread hangs when the disk fills."""
 
-    def __init__(self, folder: Path, columns: Sequence[str], iteration: int) -> None:
+    def __init__(self, folder: Path, columns: Sequence[str], iteration: int, events: bool = True) -> None:
         """Continue after `iteration`, dropping any rows that were written after its checkpoint."""
         path, self.columns = folder / "metrics.csv", list(columns)
         lines = [",".join(columns)]
         if iteration:
-            lines = path.read_text(encoding="utf-8").splitlines()[: iteration + 1] if path.exists() else []
-            if len(lines) <= iteration or not lines[-1].startswith(f"{iteration},"):
+            lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+            # After `isaaclab train --checkpoint`, a table starts part way.
+            start = int(first) if len(lines) > 1 and (first := lines[1].partition(",")[0]).isdigit() else 1
+            lines = lines[: iteration - start + 2]
+            if not lines or not lines[-1].startswith(f"{iteration},"):
                 raise InputError(f"{path} was changed: it should have a row for each iteration up to {iteration}.")
             self.columns = lines[0].split(",")
         write_atomically(path, "".join(line + "\n" for line in lines).encode())
         self.table = path.open("ab", buffering=0)
-        self.events = (folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}").open("wb", buffering=0)
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self.events = (folder / name if events else Path(os.devnull)).open("wb", buffering=0)
         self._event(file_version="brain.Event:2")
         self._event(step=iteration + 1, session_log=SessionLog(status=SessionLog.START))  # hides the dropped rows
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Network(MLPModel):
     def __init__(self, group: str, inputs: int, outputs: int, config: Config, encoder: Any = None, **more: Any) -> None:
         example = TensorDict({group: torch.zeros(1, encoder.size if encoder else inputs)}, batch_size=[1])
         super().__init__(example, {group: [group]}, group, outputs, config.ppo.hidden, config.ppo.activation, **more)
-        self.group, self.encoder, self.bfloat16 = group, encoder or nn.Identity(), False
+        self.group, self.inputs, self.encoder, self.bfloat16 = group, inputs, encoder or nn.Identity(), False
 
     def mean(self, observation: Tensor) -> Tensor:
         *hidden, last = self.mlp
@@ -50,8 +51,28 @@ class Network(MLPModel):
             return mean
         return mean.addcmul(self.distribution.std, torch.randn_like(mean))
 
+    def as_onnx(self, verbose: bool = False) -> _Alone:
+        return _Alone(self)
+
+    def as_jit(self) -> nn.Module:
+        alone = self.as_onnx().cpu()
+        return torch.jit.trace(alone, alone.get_dummy_inputs())
+
     def hidden_matrices(self) -> list[Tensor]:
         return [layer.weight for layer in list(self.mlp)[:-1] if isinstance(layer, nn.Linear)]
+
+
+class _Alone(nn.Sequential):
+    """A copy of a network, encoder included, as rsl-rl exports it: observations in, actions out."""
+
+    input_names, output_names = ("obs",), ("actions",)
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(*copy.deepcopy([network.encoder, network.mlp]))
+        self.inputs = network.inputs
+
+    def get_dummy_inputs(self) -> tuple[Tensor]:
+        return (torch.zeros(1, self.inputs),)
 
 
 class Policy(nn.Module):

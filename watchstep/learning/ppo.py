@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,14 +13,58 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from watchstep.errors import TrainingError
+from watchstep.learning import ranks
 from watchstep.learning.muon import MuonAdam
 from watchstep.learning.networks import Network, Policy, has_bfloat16
 from watchstep.learning.refit import Refitter
+from watchstep.robot.mirror import Mirror
 from watchstep.task.task import Task
 
 
 class CoTrainingPPO(PPO):
-    """Records the gait in `process_env_step`, and refits the foothold model in `update` when that is due."""
+    """Records the gait in `process_env_step`, and refits the foothold model in `update` when that is due.
+
+    Whoever builds it sets `refitter` and `footstep_frame`, which returns what `FootholdData` keeps of this moment.
+    """
+
+    iteration = 0
+    refitter: Refitter | None = None
+    footstep_frame: Callable[[], dict[str, Tensor]]
+
+    def process_env_step(self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]) -> None:
+        super().process_env_step(obs, rewards, dones, extras)
+        if self.refitter and self.refitter.wants_frame(self.iteration, self.storage.step):
+            self.refitter.frames.append(self.footstep_frame())
+
+    def update(self) -> dict[str, float]:
+        """Return the losses and, after a refit, its figures."""
+        losses = super().update()
+        require_finite(
+            {"action std": self.actor.output_std} | {f"{n} loss": torch.tensor(v) for n, v in losses.items()}
+        )
+        self.iteration += 1
+        return losses | (self.refitter.refit_if_due(self.iteration) if self.refitter else {})
+
+    def broadcast_parameters(self) -> None:
+        super().broadcast_parameters()
+        if self.refitter:
+            ranks.share_weights(self.refitter.fpm)
+
+    def save(self) -> dict[str, Any]:
+        saved = super().save() | {"iteration": self.iteration}
+        return saved | ({"fpm_state_dict": self.refitter.fpm.state_dict()} if self.refitter else {})
+
+    def load(self, loaded_dict: dict[str, Any], load_cfg: dict[str, bool] | None = None, strict: bool = True) -> bool:
+        # rsl-rl's runner reads `iter` next, and would repeat that iteration.
+        self.iteration = loaded_dict["iter"] = loaded_dict["iteration"]
+        loaded_dict.setdefault("infos", None)
+        if self.refitter:
+            self.refitter.fpm.load_state_dict(loaded_dict["fpm_state_dict"])
+        return super().load(loaded_dict, load_cfg, strict)
+
+
+class TaskPPO(CoTrainingPPO):
+    """Co-training on our task, with the networks and the optimiser that its config names."""
 
     def __init__(self, task: Task, policy: Policy, observations: TensorDict, device: str = "cpu") -> None:
         config, actions = task.config, task.drive.actions
@@ -33,6 +77,7 @@ class CoTrainingPPO(PPO):
             num_learning_epochs=ppo.epochs, num_mini_batches=ppo.minibatches, clip_param=ppo.clip, gamma=ppo.gamma,
             lam=ppo.lam, entropy_coef=ppo.entropy, learning_rate=ppo.learning_rate, desired_kl=ppo.desired_kl,
             device=device,
+            multi_gpu_cfg={"global_rank": ranks.rank(), "world_size": ranks.count()} if ranks.count() > 1 else None,
         )  # fmt: skip
         matrices = actor.hidden_matrices() + critic.hidden_matrices() if ppo.optimizer == "muon" else []
         others = [p for p in (*actor.parameters(), *critic.parameters()) if not any(p is m for m in matrices)]
@@ -40,43 +85,9 @@ class CoTrainingPPO(PPO):
         self.optimizer.register_step_pre_hook(lambda *_: _check_gradients(actor, critic))
         if ppo.mirror_augmentation:
             self.symmetry = _MirrorAugmentation(task, device)
-        self.task, self.iteration = task, 0
-        fpm = policy.observer.view.fpm
-        self.refitter = Refitter(fpm, config) if fpm is not None else None
-
-    def process_env_step(self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]) -> None:
-        if not (extras["reward_terms"].sum() + sum(values.sum() for values in obs.values())).isfinite():
-            require_finite(
-                {f"reward term `{n}`": v for n, v in zip(self.task.terms, extras["reward_terms"], strict=True)}
-            )
-            require_finite({f"`{group}` observation": obs[group] for group in ("policy", "critic")})
-        super().process_env_step(obs, rewards, dones, extras)
-        if self.refitter and self.refitter.wants_frame(self.iteration, self.storage.step):
-            self.refitter.frames.append(self.task.footstep_frame())
-
-    def update(self) -> dict[str, float]:
-        """Return the losses and, after a refit, its figures."""
-        losses = super().update()
-        losses.pop("symmetry", None)
-        require_finite(
-            {"action std": self.actor.output_std} | {f"{n} loss": torch.tensor(v) for n, v in losses.items()}
-        )
-        self.iteration += 1
-        report = {f"loss/{name}": value for name, value in losses.items()}
-        return report | (self.refitter.refit_if_due(self.iteration) if self.refitter else {})
-
-    def save(self) -> dict[str, Any]:
-        saved = super().save() | {"iteration": self.iteration}
-        return saved | (
-            {"fpm_state_dict": self.refitter.fpm.state_dict(), "frames": self.refitter.frames} if self.refitter else {}
-        )
-
-    def load(self, loaded_dict: dict[str, Any], load_cfg: dict[str, bool] | None = None, strict: bool = True) -> bool:
-        self.iteration = loaded_dict["iteration"]
-        if self.refitter:
-            self.refitter.fpm.load_state_dict(loaded_dict["fpm_state_dict"])
-            self.refitter.frames = loaded_dict["frames"]
-        return super().load(loaded_dict, load_cfg, strict)
+        self.task, self.config, self.footstep_frame = task, config, task.footstep_frame
+        if (fpm := policy.observer.view.fpm) is not None:
+            self.refitter = Refitter(fpm, config.fpm, task.robots, ppo.rollout_steps, config.seed)
 
 
 def _check_gradients(actor: Network, critic: Network) -> None:
@@ -108,7 +119,7 @@ class _MirrorAugmentation:
 
     def __init__(self, task: Task, device: str) -> None:
         self.mirrors = {"policy": task.observer.mirror().to(device), "critic": task.senses.critic_mirror().to(device)}
-        self.mirror_action = task.drive.mirror
+        self.mirror_action = Mirror(task.drive.mirror.part).to(device)
 
     def augment_batch(self, batch: Any, size: int) -> None:
         groups = {name: torch.cat([values, self.mirrors[name](values)]) for name, values in batch.observations.items()}

@@ -6,6 +6,7 @@ import io
 import pickle
 import re
 import zipfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ from watchstep.terrain.catalog import difficulty_of
 FORMAT_VERSION = 1
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
+MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
 PROGRESS = ("iteration", "env_steps", "terrain_level")
-POLICY_KEYS = ("config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
+POLICY_KEYS = ("format_version", "config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
 
 
 class DamagedCheckpoint(InputError):
@@ -44,19 +46,19 @@ def checkpoints(folder: Path) -> list[Path]:
 def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
     """Write a checkpoint and, only once it is safe on disk, drop all but the newest few."""
     buffer = io.BytesIO()
-    torch.save(content | {"format_version": FORMAT_VERSION}, buffer)
+    torch.save(content, buffer)
     write_atomically(folder / f"model_{content['iteration']}.pt", buffer.getbuffer())
     for old in (*checkpoints(folder)[:-KEEP_CHECKPOINTS], *folder.glob(".model_*.partial")):
         old.unlink()
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_tensors(path: Path) -> Any:
     """Read tensors and plain values. Nothing in the file is run."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise DamagedCheckpoint(
             f"{path} holds objects other than tensors, which could run code. It was not loaded."
@@ -64,21 +66,48 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (zipfile.BadZipFile, RuntimeError, EOFError):
         hint = " Move it away to use the one before it." if len(checkpoints(path.parent)) > 1 else ""
         raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.{hint}") from None
-    check_format(path, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return upgrade(read_tensors(path), path)
+
+
+def upgrade(content: Any, source: object = "The checkpoint") -> dict[str, Any]:
+    """Check what a checkpoint holds, and bring it up to this release's format, in place."""
+    check_format(source, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
     if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
-        raise DamagedCheckpoint(f"{path} is damaged: it holds no settings.")
+        raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
     return content
+
+
+def check_resumable(
+    saved: dict[str, Any], config: Config, where: object = "The checkpoint", also_free: Collection[str] = ()
+) -> None:
+    """Refuse to continue a run with other settings than it has."""
+    if "env" not in saved:
+        raise InputError(f"{where} holds a published policy, without the state that --resume needs.")
+    before = Config().override(saved["config"]).flat()
+    for key, value in config.flat().items():
+        if value != before[key] and key not in (*MAY_CHANGE_ON_RESUME, *also_free):
+            raise InputError(
+                f"{where} has {key} = {before[key]}, and cannot resume with {value}. "
+                "Choose another folder for other settings."
+            )
 
 
 @dataclass(frozen=True)
 class RunInfo:
     """A run's settings and progress at one checkpoint."""
 
-    folder: Path
+    checkpoint: Path
     config: Config
     iteration: int
     env_steps: int
     terrain_level: float  # the mean that training had reached
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint.parent
 
     @property
     def difficulty(self) -> float:
@@ -112,7 +141,7 @@ class Run(RunInfo):
         folder = Path(folder)
         if checkpoints(folder):
             raise InputError(f"{folder} already holds a run. Choose another folder.")
-        content = read_checkpoint(self.folder / f"model_{self.iteration}.pt")
+        content = read_checkpoint(self.checkpoint)
         write_atomically(folder / "config.yaml", self.config.to_yaml().encode())
         write_atomically(folder / "metrics.csv", self.metrics.to_csv(index=False, float_format="%.4g").encode())
         save_checkpoint(folder, {key: content[key] for key in POLICY_KEYS if key in content})
@@ -120,7 +149,8 @@ class Run(RunInfo):
 
 
 def read_metrics(folder: Path, iterations: int | None = None) -> pd.DataFrame:
-    return pd.read_csv(folder / "metrics.csv", nrows=iterations, encoding="utf-8")
+    table = pd.read_csv(folder / "metrics.csv", nrows=iterations, encoding="utf-8")
+    return table if iterations is None else table[table.iteration <= iterations]
 
 
 def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
@@ -130,7 +160,7 @@ def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
     if not found:
         raise InputError(f"There is no run at {run}. Give a folder made by `watchstep train`, or the word pretrained.")
     content = read_checkpoint(found[-1])
-    return RunInfo(found[-1].parent, Config().override(content["config"]), *(content[key] for key in PROGRESS)), content
+    return RunInfo(found[-1], Config().override(content["config"]), *(content[key] for key in PROGRESS)), content
 
 
 def load(run: str | Path | Run = "pretrained") -> Run:

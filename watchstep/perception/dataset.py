@@ -70,8 +70,10 @@ class FootholdData:
     seed: int = 0
 
     @classmethod
-    def from_frames(cls, frames: Sequence[Mapping[str, Tensor]], **ground: Any) -> FootholdData:
-        stacked: dict[str, Any] = {key: torch.stack([frame[key] for frame in frames]) for key in frames[0]}
+    def from_frames(
+        cls, frames: Sequence[Mapping[str, Tensor]], device: str | None = None, **ground: Any
+    ) -> FootholdData:
+        stacked: dict[str, Any] = {key: torch.stack([frame[key] for frame in frames]).to(device) for key in frames[0]}
         return cls(**stacked, **ground)
 
     def tile(self, robot: int) -> Tile:

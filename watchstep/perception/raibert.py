@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from watchstep.frames import rotate
 from watchstep.perception.model import NOMINAL_STANCE
 from watchstep.robot.drive import SWING
 
@@ -20,7 +19,7 @@ def time_to_touchdown(phase: Tensor, period: float) -> Tensor:
     """
     if not period:
         return phase.new_full((len(phase), 2), NOMINAL_PERIOD / 2)
-    return (phase.new_tensor([0.0, 0.5]) + SWING[1] / 2 - phase[:, None]) % 1 * period
+    return (torch.stack([-phase, 0.5 - phase], dim=1) + SWING[1] / 2) % 1 * period
 
 
 def raibert_footholds(velocity: Tensor, command: Tensor, phase: Tensor, period: float) -> Tensor:
@@ -33,7 +32,7 @@ def raibert_footholds(velocity: Tensor, command: Tensor, phase: Tensor, period: 
     """
     wait = time_to_touchdown(phase, period)
     stance_time = (period or NOMINAL_PERIOD) * (1 - (SWING[1] - SWING[0]) / 2)
-    turn, hips = command[:, 2:] * wait, velocity.new_tensor(NOMINAL_STANCE)
-    hips = torch.stack(rotate(hips[:, 0], hips[:, 1], turn.cos(), turn.sin()), dim=-1)
+    turn, side = command[:, 2:] * wait, (1 - 2 * torch.arange(2, device=wait.device)) * NOMINAL_STANCE[0][1]
+    hips = torch.stack([-side * turn.sin(), side * turn.cos()], dim=-1)
     correction = FEEDBACK_GAIN * (velocity - command[:, :2])
     return hips + velocity[:, None] * (wait[..., None] + stance_time / 2) + correction[:, None]

@@ -50,7 +50,6 @@ JOINT_LIMITS = np.array([link.limits for link in LINKS[1:]])
 TORQUE_LIMITS = np.array([link.torque for link in LINKS[1:]])
 MASS = sum(link.mass for link in LINKS)
 JOINTS, LEG_JOINTS, WAIST, ARMS = 29, 12, slice(12, 15), slice(15, 29)
-HIP_ROLL_YAW = [1, 2, 7, 8]
 SOLE = (0.037, 0.0, -0.035)
 """The middle of the sole, in the ankle roll link. This point is the position of a foot."""
 

@@ -26,9 +26,9 @@ class Commands(Buffers):
         self.add(robots, dice.device, value=[3], drawn=[3], heading=[], steers=[], steps_left=[])
         self.limits = torch.tensor([config.max_vx, config.max_vy, config.max_yaw_rate], device=dice.device)
 
-    def draw(self, ids: Tensor, yaw: Tensor) -> None:
-        """Give the robots `ids`, which face `yaw`, new commands."""
-        config, count = self.config, len(ids)
+    def draw(self, mask: Tensor, yaw: Tensor) -> None:
+        """Give new commands to the robots in `mask` [N], which face `yaw` [N]."""
+        config, count = self.config, len(mask)
         drawn = self.dice.uniform(count, 3) * self.limits
         kind, hurry, pace, heading = self.dice.share(4, count)
         stand, on_spot = kind < config.stand, kind < config.stand + config.turn
@@ -39,10 +39,8 @@ class Commands(Buffers):
         faster = torch.where(hurry < config.hurry, (config.hurry_speed / speed).clamp(min=1), 1.0)
         drawn[:, :2] *= (faster * ~on_spot)[:, None]
         drawn[:, 2] *= ~stand
-        self.drawn[ids] = drawn.clamp(-self.limits, self.limits)
-        self.heading[ids] = torch.where(forward, yaw, 2 * math.pi * heading)
-        self.steers[ids] = (~on_spot).float()
-        self.steps_left[ids] = round(config.hold_s / STEP_DT)
+        drawn, heading = drawn.clamp(-self.limits, self.limits), torch.where(forward, yaw, 2 * math.pi * heading)
+        self.put(mask, drawn=drawn, heading=heading, steers=~on_spot, steps_left=round(config.hold_s / STEP_DT))
 
     def hold(self, command: Tensor) -> None:
         """Replace every command with a fixed one [N, 3], until the robot is reset."""
@@ -51,7 +49,8 @@ class Commands(Buffers):
         self.steps_left.fill_(torch.inf)
 
     def refresh(self, yaw: Tensor) -> None:
-        """Work out the commands in force for robots that face `yaw`."""
+        """Redraw the commands that have run out, and work out those in force for robots that face `yaw`."""
+        self.draw(self.steps_left <= 0, yaw)
         limit = self.config.max_yaw_rate
         steering = (self.config.heading_gain * wrap_angle(self.heading - yaw)).clamp(-limit, limit)
         value = torch.cat([self.drawn[:, :2], torch.lerp(self.drawn[:, 2], steering, self.steers)[:, None]], dim=1)

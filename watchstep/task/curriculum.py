@@ -24,11 +24,11 @@ class Course(Buffers):
 
     tile: Tensor
 
-    def __init__(self, tiles: Sequence[Tile], tile: Tensor, names: Sequence[str], device: str = "cpu") -> None:
+    def __init__(self, tiles: Sequence[Tile], tile: Tensor, names: Sequence[str]) -> None:
         """`tile` indexes `tiles` for each robot, and `names` names each robot's terrain."""
         super().__init__()
-        self.atlas, self.names = Atlas(tiles, device), list(names)
-        self.register_buffer("tile", tile.to(device))
+        self.atlas, self.names = Atlas(tiles), list(names)
+        self.register_buffer("tile", tile)
 
     @classmethod
     def of(cls, tiles: Mapping[str, Sequence[Tile]], robots: int) -> Course:
@@ -40,10 +40,12 @@ class Course(Buffers):
         return cls([each for group in groups for each in group], tile, [names[kind] for _, kind in turns])
 
     def mean_level(self) -> Tensor:
-        return torch.tensor(float(TOP_LEVEL))
+        return torch.full((), float(TOP_LEVEL), device=self.tile.device)
 
-    def advance(self, ids: Tensor, reach: Tensor, covered: Tensor, commanded: Tensor, fell: Tensor, dice: Dice) -> None:
-        """Choose the next tile of the robots `ids`, from how their episodes went.
+    def advance(
+        self, done: Tensor, reach: Tensor, covered: Tensor, commanded: Tensor, fell: Tensor, dice: Dice
+    ) -> None:
+        """Choose the next tile of the robots that are `done` [N], from how their episodes went.
 
         Args:
             reach: how far from the tile's centre each came.
@@ -54,8 +56,10 @@ class Course(Buffers):
 
 class Curriculum(Course):
     level: Tensor  # on the paper's scale; warm-up levels are negative
+    kind: Tensor
+    lowest_tile: Tensor
 
-    def __init__(self, config: Config, height_map: HeightMap | None = None, device: str = "cpu") -> None:
+    def __init__(self, config: Config, height_map: HeightMap | None = None) -> None:
         """`height_map` is what `terrain.file` holds."""
         terrain, robots = config.terrain, config.ppo.robots
         kinds = catalog.resolve(terrain.kinds, height_map.terrain() if height_map else None)
@@ -74,10 +78,12 @@ class Curriculum(Course):
         ]
         shares = np.cumsum([kind.share for kind in kinds.values()])
         kind = torch.from_numpy(np.searchsorted(shares / shares[-1], (np.arange(robots) + 0.5) / robots))
-        super().__init__(tiles, kind * len(levels) * terrain.variants, [list(kinds)[k] for k in kind], device)
+        super().__init__(tiles, kind * len(levels) * terrain.variants, [list(kinds)[k] for k in kind])
         self.config, self.height_map = terrain, height_map
-        self.kinds, self.kind, self.lowest_tile = list(kinds), kind.to(device), self.tile.clone()
-        self.register_buffer("level", torch.full((robots,), levels[0], device=device))
+        self.kinds = list(kinds)
+        self.register_buffer("kind", kind, persistent=False)
+        self.register_buffer("lowest_tile", self.tile.clone(), persistent=False)
+        self.register_buffer("level", torch.full((robots,), levels[0]))
 
     def mean_level(self) -> Tensor:
         return self.level.float().mean()
@@ -85,15 +91,17 @@ class Curriculum(Course):
     def level_by_kind(self) -> dict[str, float]:
         return {name: self.level[self.kind == k].float().mean().item() for k, name in enumerate(self.kinds)}
 
-    def advance(self, ids: Tensor, reach: Tensor, covered: Tensor, commanded: Tensor, fell: Tensor, dice: Dice) -> None:
+    def advance(
+        self, done: Tensor, reach: Tensor, covered: Tensor, commanded: Tensor, fell: Tensor, dice: Dice
+    ) -> None:
         config = self.config
         # A slow command cannot go as far, so there it is enough to go most of the commanded distance.
         asked = commanded > 0.5
         up = (reach >= config.promote_distance) | (asked & (torch.minimum(reach, covered) >= 0.8 * commanded))
         up &= ~fell | config.promote_after_fall
         down = ~up & asked & (covered < 0.5 * commanded)
-        level = (self.level[ids] + up.long() - down.long()).clamp(min=-config.warmup_levels)
-        anywhere, variant = dice.share(2, len(ids))
-        self.level[ids] = level = torch.where(level > TOP_LEVEL, (anywhere * (TOP_LEVEL + 1)).long(), level)
+        level = (self.level + up.long() - down.long()).clamp(min=-config.warmup_levels)
+        anywhere, variant = dice.share(2, len(done))
+        level = torch.where(level > TOP_LEVEL, (anywhere * (TOP_LEVEL + 1)).long(), level)
         row = (level + config.warmup_levels) * config.variants
-        self.tile[ids] = self.lowest_tile[ids] + row + (variant * config.variants).long()
+        self.put(done, level=level, tile=self.lowest_tile + row + (variant * config.variants).long())

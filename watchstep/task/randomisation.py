@@ -51,14 +51,17 @@ class Disturbances(Buffers):
         self.push_every = round(self.config.push_every_s / STEP_DT)
         self.add(robots, dice.device, delay=[], map_drift=[3], unknown_share=[], steady_force=[3], next_push=[])
 
-    def draw(self, ids: Tensor) -> None:
-        delay, unknown, push = self.dice.share(3, len(ids))
-        drift, force = self.dice.uniform(2, len(ids), 3)
-        self.delay[ids] = (delay * (self.max_delay + 1)).floor()
-        self.unknown_share[ids] = (2 * unknown - 1).clamp(min=0) * self.noise.unknown_cells
-        self.next_push[ids] = ((0.2 + push) * self.push_every).ceil()
-        self.map_drift[ids] = drift * self.noise.map_drift
-        self.steady_force[ids] = force * self.config.steady_force
+    def draw(self, mask: Tensor) -> None:
+        delay, unknown, push = self.dice.share(3, len(mask))
+        drift, force = self.dice.uniform(2, len(mask), 3)
+        self.put(
+            mask,
+            delay=(delay * (self.max_delay + 1)).floor(),
+            unknown_share=(2 * unknown - 1).clamp(min=0) * self.noise.unknown_cells,
+            next_push=((0.2 + push) * self.push_every).ceil(),
+            map_drift=drift * self.noise.map_drift,
+            steady_force=force * self.config.steady_force,
+        )
 
     def push(self) -> Tensor:
         """Count down one control step, and return the change [N, 2] in each base's velocity: mostly zero."""

@@ -98,14 +98,18 @@ def crouch(task: Task) -> Tensor:
     return (0.7 - task.now.pelvis_height).clamp(min=0).square()
 
 
+def _hip_roll_and_yaw(task: Task) -> Tensor:
+    return task.deviation[:, : g1.LEG_JOINTS].unflatten(1, (2, 6))[..., 1:3]
+
+
 @term
 def hip_twist(task: Task) -> Tensor:
-    return task.deviation[:, g1.HIP_ROLL_YAW].square().sum(1)
+    return _hip_roll_and_yaw(task).square().sum((1, 2))
 
 
 @term
 def hip_deviation(task: Task) -> Tensor:
-    return task.deviation[:, g1.HIP_ROLL_YAW].abs().sum(1)
+    return _hip_roll_and_yaw(task).abs().sum((1, 2))
 
 
 @term

@@ -30,6 +30,11 @@ class RobotState(NamedTuple):
     foot_force_w: Tensor  # [N, 2, 3], from the ground on the left and the right foot
     body_contacts: Tensor  # [N], how many other contacts there are
 
+    def where(self, mask: Tensor, other: RobotState) -> RobotState:
+        """This state for the robots in `mask` [N], and `other` for the rest."""
+        pairs = zip(self, other, strict=True)
+        return RobotState(*(torch.where(mask.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs))
+
 
 class Snapshot:
     """A `RobotState` with what follows from it: frames, feet, and the ground under them."""
@@ -90,3 +95,9 @@ class Buffers(nn.Module):
     def add(self, robots: int, device: str, **shapes: Sequence[int]) -> None:
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(robots, *shape, device=device))
+
+    def put(self, mask: Tensor, **values: Tensor | float) -> None:
+        """Set the named buffers of the robots in `mask` [N]. Indices would make a GPU wait for the host."""
+        for name, value in values.items():
+            buffer = getattr(self, name)
+            buffer.copy_(torch.where(mask.view(-1, *[1] * (buffer.ndim - 1)), value, buffer))

@@ -1,6 +1,8 @@
 """The task's phases. A host calls them once per control step, in this order:
 
 act -> (physics) -> judge -> reward -> reset, for finished robots -> observe
+
+They pick robots by mask, and never read a value back, so that on a GPU a step does not wait for the host.
 """
 
 from __future__ import annotations
@@ -13,7 +15,6 @@ import torch
 from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
-from watchstep.errors import TrainingError
 from watchstep.frames import rotate
 from watchstep.perception.observer import Observation, Observer
 from watchstep.robot import g1
@@ -54,14 +55,18 @@ class Task(Buffers):
         self.disturbances = Disturbances(config, self.robots, self.dice)
         self.senses, self.legs = Senses(config, observer, self.dice), Legs(SOLE_POINTS)
         self.observer, self.drive = observer, observer.drive
+        self.device = device
         self.add(self.robots, device, action=[self.drive.actions], smooth_error=[3])
         self.add(self.robots, device, tick=[], age=[], reach=[], covered=[], commanded=[])
         self.to(device)
+        course.atlas.to(device)
         motors = g1.MOTORS[config.robot.motors]
         self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(
             self.tick
         )
         self.start_height = standing_height(motors.default_pos) + 0.005
+        across = torch.tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
+        self.stance = torch.cartesian_prod(torch.linspace(-0.09, 0.18, 7), across).T.to(device)  # under the feet
         self.smoothing = self.tick.new_tensor([0.1, 0.1, 0.04])
         self.max_age = round(config.episode.length_s / STEP_DT)
         self.terms = [name for name in TERMS if getattr(config.rewards, name)]
@@ -83,11 +88,7 @@ class Task(Buffers):
         """Take the state after the physics, and return which episodes ended in a fall, and which ran out."""
         values = torch.cat([*state[:-2], state.foot_force_w.flatten(1) / EXPLODED], dim=1)
         self.exploded = ~(values.abs().amax(1) < EXPLODED)
-        if self.exploded.any():  # keep the last good state, so that all that follows stays finite
-            state = RobotState(*(
-                torch.where(self.exploded.view(-1, *[1] * (new.ndim - 1)), old, new)
-                for old, new in zip(self.now.state, state, strict=True)
-            ))  # fmt: skip
+        state = self.now.state.where(self.exploded, state)  # the last good state, so that all that follows is finite
         self.before, self.now = self.now, self._snapshot(state)
         now, episode = self.now, self.config.episode
         self.age += 1
@@ -103,37 +104,35 @@ class Task(Buffers):
         left_tile = state.base_pos_w[:, :2].abs().amax(1) > now.atlas.extent / 2 - MARGIN
         return self.fell, ~self.fell & (left_tile | (self.age >= self.max_age))
 
-    def reward(self) -> tuple[Tensor, Tensor]:
-        """Return the step's reward [N], and the mean over the robots of each weighted term, per second."""
+    def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
         self.deviation = self.now.state.joint_pos - self.drive.default_pos
         self.moving = moving(self.command)
         self.swing = self.drive.swing(self.tick)
         terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
         total = terms.sum(0)
-        return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, terms.mean(1)
+        report = {"reward_terms": terms.mean(1), "fell": self.fell, "exploded": self.exploded, "age": self.age.clone()}
+        return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, report
 
-    def reset(self, ids: Tensor) -> RobotState:
-        """Move the robots `ids` through the curriculum, and return the states in which the host is to place them."""
-        count, dice, fell = len(ids), self.dice, self.fell[ids]
-        unwalked = (self.max_age - self.age[ids]) * STEP_DT * self.command[ids, :2].norm(dim=1)
-        commanded = (self.commanded[ids] + fell * unwalked) * ~self.exploded[ids]
-        self.course.advance(ids, self.reach[ids], self.covered[ids], commanded, fell, dice)
-        for buffer in self.buffers(recurse=False):
-            buffer.index_fill_(0, ids, 0)
-        yaw = math.pi * dice.uniform(count)
-        self.commands.draw(ids, yaw)
-        self.disturbances.draw(ids)
-        xy = dice.uniform(count, 2) * self.course.atlas.start_radius[self.course.tile[ids], None]
-        start = self.standing(ids, xy, yaw)
-        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * dice.uniform(count, g1.LEG_JOINTS)
+    def reset(self, done: Tensor) -> RobotState:
+        """Move the robots that are `done` [N] through the curriculum. The host places them in the state returned."""
+        dice = self.dice
+        unwalked = (self.max_age - self.age) * STEP_DT * self.command[:, :2].norm(dim=1)
+        commanded = (self.commanded + self.fell * unwalked) * ~self.exploded * (self.age > 0)
+        self.course.advance(done, self.reach, self.covered, commanded, self.fell, dice)
+        for buffer in (*self.buffers(recurse=False), self.commands.steps_left):
+            buffer.masked_fill_(done.view(-1, *[1] * (buffer.ndim - 1)), 0)
+        self.disturbances.draw(done)
+        xy = dice.uniform(self.robots, 2) * self.course.atlas.start_radius[self.course.tile, None]
+        start = self.standing(xy, math.pi * dice.uniform(self.robots))
+        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * dice.uniform(self.robots, g1.LEG_JOINTS)
         return start
 
-    def standing(self, ids: Tensor, xy: Tensor, yaw: Tensor) -> RobotState:
-        """The robots `ids` at rest in the default pose, just over the highest ground under their feet."""
-        count, zero = len(ids), torch.zeros_like(yaw)
-        along, across = torch.linspace(-0.09, 0.18, 7).to(xy), xy.new_tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
-        x, y = rotate(along.repeat(6), across.repeat_interleave(7), yaw.cos()[:, None], yaw.sin()[:, None])
-        ground = self.course.atlas.height(self.course.tile[ids], xy[:, :1] + x, xy[:, 1:] + y).amax(1, keepdim=True)
+    def standing(self, xy: Tensor, yaw: Tensor) -> RobotState:
+        """Every robot at rest in the default pose, just over the highest ground under its feet."""
+        count, zero = self.robots, torch.zeros_like(yaw)
+        x, y = rotate(self.stance[0], self.stance[1], yaw.cos()[:, None], yaw.sin()[:, None])
+        ground = self.course.atlas.height(self.course.tile, xy[:, :1] + x, xy[:, 1:] + y).amax(1, keepdim=True)
         return RobotState(
             torch.cat([xy, ground + self.start_height], dim=1),
             torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),
@@ -146,11 +145,7 @@ class Task(Buffers):
         """Return the observations by group. Pass the `state` if it has changed since `judge`."""
         if state is not None:
             self.now = self._snapshot(state)
-        yaw = torch.atan2(self.now.sin, self.now.cos)
-        expired = (self.commands.steps_left <= 0).nonzero()[:, 0]
-        if len(expired):
-            self.commands.draw(expired, yaw[expired])
-        self.commands.refresh(yaw)
+        self.commands.refresh(torch.atan2(self.now.sin, self.now.cos))
         self.seen, privileged = self.senses(self, critic)
         return {"policy": self.seen.actor} | ({} if privileged is None else {"critic": privileged})
 
@@ -168,13 +163,6 @@ class Task(Buffers):
             "phase": self.tick / max(self.drive.period, 1),
             "first": self.age == 0,
         }
-
-    def check_explosions(self) -> int:
-        """Count the robots that blew up in this step. A few are bad luck; many mean that something is broken."""
-        count = int(self.exploded.sum())
-        if count > max(self.robots // 10, 1):
-            raise TrainingError(f"The physics state of {count} of {self.robots} robots stopped being finite at once.")
-        return count
 
     def get_extra_state(self) -> Any:
         return self.dice.generator.get_state()

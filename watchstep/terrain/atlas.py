@@ -16,17 +16,22 @@ BOTTOMLESS = -100.0
 class Atlas:
     """Every tile has its own world frame, so robots never meet and no coordinate grows large."""
 
-    def __init__(self, tiles: Sequence[Tile], device: str = "cpu") -> None:
+    def __init__(self, tiles: Sequence[Tile]) -> None:
         self.tiles = list(tiles)
         self.extent = tiles[0].extent
         if any(tile.extent != self.extent for tile in tiles):
             raise ValueError("All the tiles of an atlas must have the same extent.")
         self.cells = len(tiles[0].cell_centres()) + 2  # with a border of NaN, where off-tile lookups land
-        self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan, device=device)
+        self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan)
         for grid, tile in zip(self.grids, tiles, strict=True):
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
-        self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32, device=device)
-        self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32, device=device)
+        self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32)
+        self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32)
+
+    def to(self, device: str) -> None:
+        self.grids, self.rim, self.start_radius = (
+            part.to(device) for part in (self.grids, self.rim, self.start_radius)
+        )
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:
         """The ground's height at points [N, P] on the tiles [N]; NaN beyond a tile's edge."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from watchstep.config import STEP_DT, RobotConfig
 from watchstep.robot import g1
 from watchstep.robot.mjcf import LEG_SHAPES, SIDES, g1_spec, part_of
+from watchstep.sim.host import Physics
 from watchstep.sim.mujoco.ground import NearbyGround, Zone
 from watchstep.task.randomisation import Variation
 from watchstep.task.state import RobotState
@@ -24,7 +25,7 @@ CTRL, FORCES = int(mujoco.mjtState.mjSTATE_CTRL), int(mujoco.mjtState.mjSTATE_XF
 NET_FORCE = 3  # a contact sensor's reduction
 
 
-class Physics:
+class MujocoPhysics(Physics):
     """Each robot has a model of its own, with its own masses, friction, gains and piece of ground."""
 
     def __init__(self, robot: RobotConfig, tiles: Sequence[Tile], variation: Variation, threads: int) -> None:
@@ -89,18 +90,16 @@ class Physics:
             feet[..., 1:], (sensors[:, 8] - feet[..., 0].sum(1)).clamp(min=0),
         )  # fmt: skip
 
-    def place(self, ids: Tensor, state: RobotState) -> None:
-        """Put the robots `ids` into `state`, holding their joints where they are."""
-        joints, rows = state.joint_pos[:, : self.joints], ids.numpy()
+    def place(self, mask: Tensor, state: RobotState) -> None:
+        joints, rows = state.joint_pos[:, : self.joints], mask.numpy()
         parts = [*state[:2], joints, *state[2:4], state.joint_vel[:, : self.joints]]
-        self.state[rows, 1:], self.sensors[rows], self.targets[rows] = (
-            torch.cat(parts, dim=1).numpy(),
-            0,
-            joints.numpy(),
-        )
+        self.state[rows, 1:], self.sensors[rows] = torch.cat(parts, dim=1).numpy()[rows], 0
+        self.targets[rows] = joints.numpy()[rows]
+
+    def keep_awake(self, mask: Tensor) -> None:
+        self.awake = mask.numpy()
 
     def push(self, velocity_w: Tensor) -> None:
-        """Add a horizontal velocity [N, 2] to each base."""
         self.state[:, 1 + self.nq : 3 + self.nq] += velocity_w.numpy()
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -1,0 +1,163 @@
+"""The task hosted on Isaac Lab."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import warnings
+import weakref
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import warp as wp
+from isaaclab.envs import DirectRLEnv, mdp
+from isaaclab.managers import EventTermCfg, SceneEntityCfg
+from isaaclab.sensors import ContactSensorCfg
+from tensordict import TensorDict
+from torch import Tensor
+
+from watchstep.config import STEP_DT, Config
+from watchstep.learning import runs
+from watchstep.learning.learner import new_training
+from watchstep.sim.host import Host
+from watchstep.sim.isaac import assets
+from watchstep.sim.isaac.configs import LabEnvCfg
+from watchstep.sim.isaac.physics import IsaacPhysics
+from watchstep.task.task import Task
+from watchstep.terrain.height_map import HeightMap
+
+
+class G1Env(DirectRLEnv):
+    """Isaac Lab holds one simulation per process, so a new `G1Env` closes the one before it."""
+
+    cfg: LabEnvCfg
+    _open: ClassVar[weakref.WeakSet[G1Env]] = weakref.WeakSet()
+
+    def __init__(
+        self,
+        cfg: LabEnvCfg,
+        render_mode: str | None = None,
+        task: Task | None = None,
+        training: bool = True,
+        **more: Any,
+    ) -> None:
+        """Without a `task`, that which `cfg.watchstep` describes is built, with an untrained `policy`."""
+        for earlier in list(self._open):
+            earlier.close()
+        if task is None:
+            self.policy, task = new_training(*_settings(cfg), cfg.sim.device)
+        self.task, self.training, self.resets = task, training, True
+        everyone = torch.ones_like(task.fell)
+        start = task.reset(everyone)
+        sizes = {group: values.shape[1] for group, values in task.observe(start).items()}
+        cfg.observation_space, cfg.state_space, cfg.action_space = sizes["policy"], sizes["critic"], task.drive.actions
+        _furnish(cfg, task)
+        super().__init__(cfg, render_mode, **more)
+        self._open.add(self)
+        self.physics = IsaacPhysics(self.scene, task)
+        self.physics.place(everyone, start)
+
+    def _pre_physics_step(self, actions: Tensor) -> None:
+        task, self.substep = self.task, 0
+        self.physics.start_step(task.act(actions), task.disturbances.torso_force(task.course.mean_level()))
+        self.physics.push(task.disturbances.push())
+
+    def _apply_action(self) -> None:
+        self.physics.drive(late=self.task.disturbances.delay > self.substep)
+        self.substep += 1
+
+    def _get_dones(self) -> tuple[Tensor, Tensor]:
+        return self.task.judge(self.physics.read())
+
+    def _get_rewards(self) -> Tensor:
+        if not self.training:
+            return torch.zeros_like(self.task.age)
+        reward, report = self.task.reward()
+        log = {f"reward/{name}": mean for name, mean in zip(self.task.terms, report["reward_terms"], strict=True)}
+        self.extras = {"report": report, "log": log | {"curriculum/terrain_level": self.task.course.mean_level()}}
+        return reward
+
+    def _reset_envs_from_buffer(self) -> None:
+        """By mask: Isaac Lab's own asks the GPU who is done, in every step."""
+        if self.resets:
+            self._reset_mask(self.reset_buf)
+
+    def _reset_idx(self, env_ids: Tensor) -> None:
+        self._reset_mask(torch.zeros_like(self.reset_buf).index_fill(0, env_ids.long(), True))
+
+    def _reset_mask(self, done: Tensor) -> None:
+        self.physics.place(done, self.task.reset(done))
+        self.episode_length_buf.masked_fill_(done, 0)
+
+    def _get_observations(self) -> dict[str, Tensor]:
+        return self.task.observe(self.physics.read(), critic=self.training) if self.resets else {}
+
+
+def _settings(cfg: LabEnvCfg) -> tuple[Config, HeightMap | None]:
+    """The task's settings with Isaac Lab's options applied. In `isaaclab play`, those of the run being played."""
+    config = Config().override(cfg.watchstep)
+    if cfg.playing and cfg.log_dir and runs.checkpoints(Path(cfg.log_dir)):
+        info, saved = runs.inspect(cfg.log_dir)
+        config = info.config.override({"ppo.rollout_steps": 16, "ppo.minibatches": 1})
+        if saved.get("height_map") is not None:
+            config = config.override({"sim": "isaac", "ppo.robots": cfg.scene.num_envs})
+            return config, HeightMap(saved["height_map"].numpy(), config.terrain.cell_size)
+    seed = config.seed if cfg.seed is None else cfg.seed
+    config = config.override({"sim": "isaac", "ppo.robots": cfg.scene.num_envs, "seed": seed})
+    return config, HeightMap.from_config(config.terrain) if config.terrain.file else None
+
+
+def _furnish(cfg: LabEnvCfg, task: Task) -> None:
+    """Set the time step, and add the robot and the ground."""
+    config, friction = task.config, sorted(task.config.randomisation.friction)
+    cfg.decimation = cfg.sim.render_interval = config.robot.substeps
+    cfg.sim.dt, cfg.episode_length_s = STEP_DT / cfg.decimation, config.episode.length_s
+    if hasattr(cfg.sim.physics, "num_substeps"):  # Newton's
+        cfg.sim.physics.num_substeps = math.ceil(cfg.sim.dt / assets.LONGEST_STEP - 1e-6)
+    cfg.sim.use_newton_actuators = not task.disturbances.max_delay  # these take one target for a whole control step
+    cfg.scene.num_envs, cfg.scene.robot = task.robots, assets.g1_cfg(config.robot)
+    cfg.scene.contacts = ContactSensorCfg(prim_path="{ENV_REGEX_NS}/Robot/Geometry/pelvis(/.*_link)?")
+    cfg.scene.ground = assets.ground_cfg(task.course.atlas.tiles, friction[0])
+    ranges = {"static_friction_range": tuple(friction), "dynamic_friction_range": tuple(friction)}
+    others = {"asset_cfg": SceneEntityCfg("robot"), "restitution_range": (0.0, 0.0), "num_buckets": 64}
+    cfg.events = {
+        "friction": EventTermCfg(func=mdp.randomize_rigid_body_material, mode="startup", params=ranges | others)
+    }
+
+
+class IsaacHost(Host):
+    """A `G1Env` behind the interface that training and evaluation use."""
+
+    def __init__(self, env: G1Env) -> None:
+        self.env = env
+        super().__init__(env.task, env.physics, env.training)
+
+    @classmethod
+    def of(cls, task: Task, training: bool = True) -> IsaacHost:
+        """Start Isaac Lab for `task`, on Newton, without its start-up messages."""
+        cfg = LabEnvCfg(seed=task.config.seed)
+        cfg.sim.device, cfg.sim.save_logs_to_file, wp.config.log_level = task.device, False, wp.LOG_WARNING
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            return cls(G1Env(cfg, task=task, training=training))
+
+    def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        self.env.resets = False
+        _, _, fell, timed_out, _ = self.env.step(actions)
+        self.env.resets = True
+        return fell.clone(), timed_out.clone()
+
+    def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        _, reward, fell, timed_out, extras = self.env.step(actions)
+        return self.get_observations(), reward, fell | timed_out, extras | {"time_outs": timed_out.clone()}
+
+    def get_observations(self) -> TensorDict:
+        return TensorDict(self.env.obs_buf, batch_size=[self.num_envs])
+
+    def _keep(self, groups: dict[str, Tensor]) -> TensorDict:
+        self.env.obs_buf = groups  # where Isaac Lab's own wrapper looks too
+        return self.get_observations()
+
+    def close(self) -> None:
+        self.env.close()
