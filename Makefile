@@ -7,7 +7,8 @@ demo: .venv/installed
 	$(BIN)/watchstep demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not realtime"
+	$(BIN)/pytest -m realtime
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -136,8 +136,8 @@ def test_the_term_is_co_trained_in_a_stock_task_and_then_used_as_a_fixed_model(t
     from isaaclab.managers import SceneEntityCfg
     from own_tasks import BipedCfg
 
-    isaaclab(tmp_path, "train", "--rl_library", "rsl_rl", "--task", "Own", "--external_callback", "own_tasks.register", "--num_envs", 16,
-             "--max_iterations", 2)  # fmt: skip
+    isaaclab(tmp_path, "train", "--rl_library", "rsl_rl", "--task", "Own", "--external_callback", "own_tasks.register",
+             "--num_envs", 16, "--max_iterations", 2)  # fmt: skip
     before, after = (runs.read_tensors(newest_run(tmp_path) / f"model_{i}.pt")["fpm_state_dict"] for i in (0, 1))
     assert after["head.weight"].any() and not before["head.weight"].any()
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import watchstep
 
 LAYERS = [
-    "errors files process frames settings tables config", "robot", "terrain", "perception", "task", "learning", "sim",
-    "training evaluation exporting sweeps viz", "bench notebook cli __main__ __init__",
+    "errors frames", "deploy", "files process settings tables config", "robot", "terrain", "perception", "task",
+    "learning", "sim", "training evaluation exporting sweeps viz", "labs bench notebook cli __main__ __init__",
 ]  # fmt: skip
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
@@ -24,4 +24,5 @@ def test_the_wheel_takes_every_notebook():
     root = Path(__file__).parents[1]
     project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))
     included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    assert set(included) == {"data", *(f"notebooks/{path.name}" for path in root.glob("notebooks/*.ipynb"))}
+    notebooks = [*root.glob("notebooks/*.ipynb"), *root.glob("notebooks/labs/*.ipynb")]
+    assert set(included) == {"data", *(path.relative_to(root).as_posix() for path in notebooks)}

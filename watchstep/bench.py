@@ -17,7 +17,8 @@ import pandas as pd
 import torch
 
 import watchstep
-from watchstep.config import Config, Count
+from watchstep.config import STEP_DT, Config, Count
+from watchstep.deploy import OnnxPolicy, Pose, Runtime
 from watchstep.errors import unknown
 from watchstep.exporting import standing_inputs
 from watchstep.learning.networks import Policy, has_bfloat16
@@ -26,8 +27,9 @@ from watchstep.perception.views import METHODS
 from watchstep.process import torch_threads
 from watchstep.settings import convert, flatten
 from watchstep.sim.mujoco.baseline import baseline_rate
-from watchstep.sim.mujoco.playback import OnnxPolicy
+from watchstep.sim.mujoco.playback import SimulatedG1
 from watchstep.training import start_learner
+from watchstep.viz import explore
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -107,11 +109,41 @@ def _features(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
     return {name: {label: row[name] for label, row in times.items() if name in row} for name in times["small_s"]}
 
 
+def _runtime(threads: int, scratch: Path) -> dict[str, float]:
+    """One control step on the robot's computer, from an 8 m map to joint targets."""
+    runtime, robot = Runtime(watchstep.export("pretrained", scratch)), SimulatedG1(watchstep.make_tile("stones"))
+    ground, poses = robot.map(), np.random.default_rng(0).uniform(-3, 3, (5000, 4)).tolist()
+    spent = [seconds(partial(runtime.step, robot.readings(), Pose(*pose), ground, (0.5, 0, 0))) for pose in poses]
+    median, slow = 1e3 * np.percentile(spent, [50, 99])
+    return {"median_ms": median, "p99_ms": slow, "p99_percent_of_period": slow / 10 / STEP_DT}
+
+
+def _widgets(threads: int, scratch: Path) -> dict[str, float]:
+    """For each explorer, the slowest of its sliders' median times from a move to a new picture."""
+    run = watchstep.load("pretrained")
+    data, policy = watchstep.collect_footholds(run, robots=100, seconds=8), watchstep.export(run, scratch)
+    explorers = {
+        "rollout": explore.rollout(data, run, robot=2), "command": explore.command(policy),
+        "coverage": explore.coverage(data), "playground": explore.playground(policy),
+    }  # fmt: skip
+    slowest = {}
+    for name, explorer in explorers.items():
+        sliders = [control for control in explorer.controls.values() if hasattr(control, "readout_format")]
+        moves = [
+            [seconds(partial(setattr, slider, "value", value)) for value in (slider.min, slider.max) * 3]
+            for slider in reversed(sliders)
+        ]
+        slowest[f"{name}_ms"] = 1e3 * float(np.median(moves, axis=1).max())
+    return slowest
+
+
 PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
     "training": _training,
     "paper": _paper,
     "methods": _methods,
     "features": _features,
+    "runtime": _runtime,
+    "widgets": _widgets,
 }
 
 
@@ -143,7 +175,10 @@ def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]
 def report(results: dict[str, Any]) -> str:
     tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features") if name in results}
     rates = flatten({name: part for name, part in results.items() if name not in tables})
-    lines = [f"{key:<42}{f'{value:,.1f}' if isinstance(value, float) else value}" for key, value in rates]
+    lines = [
+        f"{key:<42}{f'{value:,.{1 if value > 10 else 2}f}' if isinstance(value, float) else value}"
+        for key, value in rates
+    ]
     return "\n\n".join(
         ["\n".join(lines), *(table.to_string(float_format="{:.4g}".format, na_rep="") for table in tables.values())]
     )

@@ -38,7 +38,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     demo = command("demo", "Run notebooks 01 to 05: train a policy from nothing, and export it.")
     demo.add_argument("--out", default="outputs/demo", metavar="DIR", help="default: %(default)s")
 
-    command("notebooks", "Copy the notebooks into a folder.").add_argument("out", metavar="DIR")
+    notebooks = command("notebooks", "Copy the notebooks and the students' labs into a folder.")
+    notebooks.add_argument("out", metavar="DIR")
+    notebooks.add_argument("--solutions", action="store_true", help="add the teacher's labs, in DIR/solutions")
 
     train = command("train", "Co-train a policy and its foothold model.")
     train.add_argument("--perception", metavar="M", help="the method, such as fpm, hm or blind")
@@ -56,6 +58,28 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("run", metavar="RUN", help=RUN_HELP)
     export.add_argument("--out", required=True, metavar="DIR")
 
+    drawn = command("map", "Draw the last elevation map in a ROS 1 or ROS 2 bag, or probe it.")
+    drawn.add_argument("file", metavar="FILE", help="a .bag file; a ROS 2 bag's folder, or its .db3 or .mcap file")
+    drawn.add_argument("--at", nargs=2, type=float, metavar=("X", "Y"), help="print only the height there, or nan")
+    drawn.add_argument("--topic", metavar="NAME", help="if the bag has maps on several")
+    drawn.add_argument("--out", metavar="FILE", help="the picture; default: outputs/<the bag's name>.png")
+
+    deploy = command("deploy", "Drive a G1 with an exported policy, or rehearse on a simulated one.")
+    deploy.add_argument("folder", metavar="DIR", help="what `watchstep export` wrote")
+    deploy.add_argument("--interface", metavar="NAME", help="the network interface that reaches the robot")
+    deploy.add_argument("--domain", type=int, metavar="N", help="of DDS; default: 0, and 77 in a rehearsal")
+    deploy.add_argument("--odometry-topic", default="rt/odom", metavar="NAME", help="default: %(default)s")
+    deploy.add_argument("--map-topic", default="rt/elevation_map", metavar="NAME", help="default: %(default)s")
+    deploy.add_argument("--max-speed", type=float, default=0.8, metavar="M/S", help="at full stick; default: 0.8")
+    deploy.add_argument("--mode-machine", type=int, metavar="N", help="vouch that this unknown one has 29 joints")
+    deploy.add_argument("--logs", metavar="DIR", help="default: DIR/logs")
+    deploy.add_argument(
+        "--rehearse", nargs="?", const="boxes", metavar="TERRAIN", help="simulate the robot on loopback"
+    )
+    deploy.add_argument("--difficulty", type=float, default=0.0, metavar="D", help="of a rehearsal's terrain")
+    for parser in (drawn, deploy):
+        parser.add_argument("--layer", default="elevation", metavar="NAME", help="of the map; default: %(default)s")
+
     sweep = command("sweep", "Train and evaluate methods x seeds, locally or on Slurm.")
     sweep.add_argument("--methods", nargs="+", default=["fpm", "hm", "blind"], metavar="M", help="or `all`")
     sweep.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="N", help="default: 0 1 2")
@@ -64,7 +88,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm, e.g. partition=cpu time=240")
 
     bench = command("bench", "Time every feature, small and large.")
-    bench.add_argument("--only", nargs="+", metavar="PART", help="training, paper, methods or features")
+    bench.add_argument(
+        "--only", nargs="+", metavar="PART", help="training, paper, methods, features, runtime or widgets"
+    )
     bench.add_argument("--threads", default=2, metavar="N", help="default: %(default)s")
 
     for parser in (train, sweep):
@@ -205,6 +231,45 @@ def _export(args: argparse.Namespace) -> None:
     print(watchstep.export(args.run, args.out))
 
 
+def _map(args: argparse.Namespace) -> None:
+    from watchstep.deploy.bags import read_maps
+
+    if args.out and Path(args.out).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"--out must end in .png, .pdf or .svg; got {args.out}.")
+    (ground,) = read_maps(args.file, args.topic, args.layer, last=True)
+    if args.at:
+        print(f"{float(ground.height(*args.at)):.6g}")
+        return
+
+    from watchstep.viz.elevation import draw_map
+
+    path = Path(args.out or f"outputs/{Path(args.file).resolve().stem}.png").expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draw_map(ground).savefig(path, dpi=130)
+    print("{}: x from {:.2f} to {:.2f} m, y from {:.2f} to {:.2f} m".format(path, *ground.bounds))
+
+
+def _deploy(args: argparse.Namespace) -> None:
+    if not (args.interface or args.rehearse):
+        raise InputError("Name the network interface that reaches the robot, as in --interface eth0; or --rehearse.")
+
+    from watchstep.deploy import Runtime, wire
+    from watchstep.deploy.controller import Controller
+    from watchstep.deploy.driver import drive
+
+    controller = Controller(Runtime(Path(args.folder).expanduser()), args.max_speed, args.mode_machine)
+    logs, topics = args.logs or controller.runtime.policy.path.parent / "logs", (args.odometry_topic, args.map_topic)
+    if not args.rehearse:
+        drive(controller, wire.Network(args.interface, args.domain or 0, *topics, args.layer), logs)
+        return
+
+    from watchstep.sim.mujoco import rehearsal
+
+    interface = args.interface or wire.LOOPBACK[sys.platform == "darwin"]
+    network = wire.Network(interface, rehearsal.DOMAIN if args.domain is None else args.domain, *topics, args.layer)
+    print(json.dumps(rehearsal.rehearse(controller, network, logs, rehearsal.Script(args.rehearse, args.difficulty))))
+
+
 def _demo(args: argparse.Namespace) -> None:
     from watchstep.notebook import demo
 
@@ -215,13 +280,13 @@ def _demo(args: argparse.Namespace) -> None:
 def _notebooks(args: argparse.Namespace) -> None:
     from watchstep.notebook import copy_notebooks
 
-    print(f"Copied {len(copy_notebooks(args.out))} notebooks to {args.out}")
+    print(f"Copied {len(copy_notebooks(args.out, args.solutions))} notebooks to {args.out}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 2 for bad input, 1 for a failure, 130 after Ctrl-C."""
     logging.basicConfig(format="%(message)s")
-    handlers = (_train, _evaluate, _sweep, _bench, _export, _demo, _notebooks)
+    handlers = (_train, _evaluate, _sweep, _bench, _export, _map, _deploy, _demo, _notebooks)
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         {handler.__name__[1:]: handler for handler in handlers}[args.command](args)

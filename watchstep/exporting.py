@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,16 @@ import onnx
 import torch
 
 from watchstep.config import STEP_DT
+from watchstep.deploy.runtime import EXPORT_FORMAT
 from watchstep.errors import InputError
 from watchstep.files import write_atomically
 from watchstep.learning.runs import Run, load
 from watchstep.robot import g1
-from watchstep.sim.mujoco.playback import EXPORT_FORMAT
 
 OUTPUTS = ["joint_targets", "footholds", "next_state"]
-REQUIREMENTS = "numpy\nonnxruntime>=1.20\n"
+REQUIREMENTS = b"numpy\nonnxruntime>=1.20\n"
+PACKAGE = Path(__file__).parent
+DRIVER = ("__init__.py", "cli.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
 
 
 def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
@@ -38,7 +42,7 @@ def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
 
 
 def export(run: str | Path | Run, out: str | Path) -> Path:
-    """Write `policy.onnx` and `requirements.txt` into the folder `out`, and return the path of the first."""
+    """Write `policy.onnx` into the folder `out`, with what the robot's computer needs, and return its path."""
     run, folder = load(run), Path(out).expanduser()
     if folder.is_file() or folder.suffix.lower() == ".onnx":
         raise InputError(f"{folder} must be a folder; policy.onnx is written inside it.")
@@ -57,9 +61,21 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     write_atomically(folder / "policy.onnx", model.SerializeToString())
-    if not (folder / "requirements.txt").exists():  # it may be the user's own
-        write_atomically(folder / "requirements.txt", REQUIREMENTS.encode())
+    write_atomically(folder / "watchstep.pyz", _driver())
+    for name, text in (("requirements.txt", REQUIREMENTS), ("STEPS.md", (PACKAGE / "deploy/STEPS.md").read_bytes())):
+        if not (folder / name).exists():  # it may be the user's own
+            write_atomically(folder / name, text)
     return folder / "policy.onnx"
+
+
+def _driver() -> bytes:
+    """The command line with the part of the package that drives the robot, as one file that Python can run."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), (PACKAGE / "__main__.py").read_bytes())
+        for path in sorted(path for pattern in DRIVER for path in PACKAGE.glob(pattern)):
+            archive.writestr(zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix()), path.read_bytes())
+    return content.getvalue()
 
 
 def _graph(run: Run) -> onnx.ModelProto:

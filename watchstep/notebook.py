@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from watchstep.errors import InputError, unknown
-from watchstep.files import bundled
+from watchstep.files import bundled, write_atomically
 from watchstep.settings import convert
 
 INJECTED = "# Parameters\n"
@@ -38,16 +37,27 @@ def sources() -> list[Path]:
     return sorted(bundled("notebooks").glob("[0-9][0-9]_*.ipynb"))
 
 
-def copy_notebooks(folder: str | Path) -> list[Path]:
-    """Copy the notebooks into `folder`, unless a changed one is there already: that is somebody's work."""
+def lab_sources() -> list[Path]:
+    return sorted(bundled("notebooks").glob("labs/lab[0-9]_*.ipynb"))
+
+
+def copy_notebooks(folder: str | Path, solutions: bool = False) -> list[Path]:
+    """Write the notebooks and the students' labs into `folder`, and with `solutions` the teacher's too.
+
+    Nothing is written if one of them is there already and was changed: that is somebody's work.
+    """
+    from watchstep.labs import student_copy
+
     folder = Path(folder).expanduser()
-    for source in sources():
-        if (folder / source.name).exists() and (folder / source.name).read_bytes() != source.read_bytes():
-            raise InputError(f"{folder / source.name} exists and was changed. Move it, or choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    return [
-        Path(shutil.copyfile(source, folder / source.name)) for source in sources() if source.parent != folder.resolve()
-    ]
+    files = {folder / source.name: source.read_bytes() for source in sources()}
+    files |= {folder / "labs" / source.name: student_copy(source) for source in lab_sources()}
+    files |= {folder / "solutions" / source.name: source.read_bytes() for source in lab_sources() if solutions}
+    for path, content in files.items():
+        if path.exists() and path.read_bytes() != content:
+            raise InputError(f"{path} exists and was changed. Move it, or choose another folder.")
+    for path, content in files.items():
+        write_atomically(path, content)
+    return list(files)
 
 
 def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:

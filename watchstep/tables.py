@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import re
+from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+TRUTH = {"true": "1", "false": "0"}
 FORMULA_START = re.compile(r"^(?=[=+\-@\t\r'])")
 
 
@@ -24,11 +27,11 @@ class Table(NamedTuple):
     values: np.ndarray  # [rows, columns]; NaN where a cell is empty
 
 
-def read_numbers(path: Path) -> Table:
+def read_numbers(path: Path, wanted: Callable[[str], bool] | None = None) -> Table:
     """Read numbers separated by commas, semicolons, tabs or spaces, below any title and header lines.
 
     Empty rows, empty columns at either side and `#` comments are passed over. Where commas do not separate the
-    cells they are decimal marks.
+    cells they are decimal marks. `wanted` picks columns by their headings: the others may hold text, and read as NaN.
     """
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -41,17 +44,33 @@ def read_numbers(path: Path) -> Table:
     }
     separator = _separator(list(lines.values()))
     header: list[str] = []
+    keep: list[bool] = []
+    last_line = max(lines, default=0)
     rows: dict[int, list[float]] = {}
     for number, line in lines.items():
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else line.split()
+        if wanted and (not header or [cell.strip() for cell in cells] == header):
+            if any(keep := [wanted(cell) for cell in cells] if not header else keep):
+                header = [cell.strip() for cell in cells]
+            continue
+        if wanted:
+            if len(cells) < len(header) and number == last_line and not text.endswith("\n"):
+                continue  # whatever wrote the file was stopped in this line
+            if any(map(str.strip, cells[len(header) :])) or len(cells) <= len(keep) - 1 - keep[::-1].index(True):
+                raise InputError(f"{path}: line {number} has {len(cells)} cells, but the header has {len(header)}.")
+            cells = [cell if kept else "nan" for cell, kept in zip_longest(cells[: len(keep)], keep)]
         values = _numbers(cells, decimal_comma=separator != ",")
+        if wanted and not rows and all(value is None or value != value for value in values):
+            continue  # a line of units
         if None not in values:
             rows[number] = [value for value in values if value is not None]
-        elif rows or sum(value is not None and value == value for value in values) > len(values) / 2:
+        elif rows or wanted or sum(value is not None and value == value for value in values) > len(values) / 2:
             column = values.index(None)
             raise InputError(f"{path}, line {number}, column {column + 1}: {cells[column][:40]!r} is not a number.")
         else:
             header = [cell.strip() for cell in cells]
+    if wanted and not header:
+        raise InputError(f"{path} has no header line with the columns that are needed. See docs/formats.md.")
     if not rows:
         raise InputError(f"{path} holds no rows of numbers.")
     widths = {number: len(row) for number, row in rows.items()}
@@ -85,7 +104,7 @@ def _number(cell: str, decimal_comma: bool) -> float | None:
     if decimal_comma or not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):  # quoted, "1,250" could be either
         text = text.replace(",", ".")
     try:
-        return np.nan if text in MISSING else float(text)
+        return np.nan if text in MISSING else float(TRUTH.get(text, text))
     except ValueError:
         return None
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from watchstep.errors import InputError, check_format
 from watchstep.files import write_atomically
 from watchstep.frames import rotate
+from watchstep.perception import logs
 from watchstep.perception.labels import find_touchdowns, label_touchdowns
 from watchstep.terrain.catalog import make_tile
 from watchstep.terrain.tile import Tile
@@ -76,9 +77,9 @@ class FootholdData:
         stacked: dict[str, Any] = {key: torch.stack([frame[key] for frame in frames]).to(device) for key in frames[0]}
         return cls(**stacked, **ground)
 
-    def tile(self, robot: int) -> Tile:
-        """The ground that a robot walked on."""
-        return make_tile(self.terrain[robot], self.difficulty, self.seed)
+    def tile(self, robot: int) -> Tile | None:
+        """The ground that a robot walked on, if that is known."""
+        return make_tile(self.terrain[robot], self.difficulty, self.seed) if self.terrain else None
 
     def touchdowns(self) -> Tensor:
         return find_touchdowns(self.contact, self.first)
@@ -109,16 +110,20 @@ class FootholdData:
 
     @classmethod
     def load(cls, path: str | Path) -> FootholdData:
-        """Read what `save` wrote. Nothing in the file is run."""
+        """Read what `save` wrote, or a robot's walking log as CSV or NPZ. Nothing in the file is run."""
         path = Path(path).expanduser()
         if not path.is_file():
             raise InputError(f"There is no foothold data set at {path}.")
+        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            return cls._from_log(path, logs.read_csv_columns(path))
         try:
             with zipfile.ZipFile(path) as archive:
                 size = sum(member.file_size for member in archive.infolist())
             if size > MAX_BYTES:
                 raise InputError(f"{path} unpacks to {size / 2**30:.1f} GB; the limit is {MAX_BYTES >> 30} GB.")
             with np.load(path, allow_pickle=False) as file:
+                if "format_version" not in file and (columns := logs.npz_columns(path, file)):
+                    return cls._from_log(path, columns)
                 check_format(path, file["format_version"].item() if "format_version" in file else None, FORMAT_VERSION)
                 tensors = {name: torch.from_numpy(file[name]) for name in _TENSORS}
                 terrain, difficulty, seed = (file[name].tolist() for name in ("terrain", "difficulty", "seed"))
@@ -130,6 +135,11 @@ class FootholdData:
             if tensor.shape[:2] != tensors["first"].shape or not tensor.isfinite().all():
                 raise InputError(f"{path}: `{name}` has the wrong shape, or values that are not finite.")
         return cls(**tensors, terrain=tuple(terrain), difficulty=difficulty, seed=seed)
+
+    @classmethod
+    def _from_log(cls, path: Path, columns: Mapping[str, np.ndarray]) -> FootholdData:
+        frames: dict[str, Any] = logs.frames_of_log(path, columns, MAX_FRAMES)
+        return cls(**frames)
 
 
 _TENSORS = [field.name for field in fields(FootholdData) if field.type == "Tensor"]

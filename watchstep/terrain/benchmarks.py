@@ -87,6 +87,19 @@ def corridor_tile(floor: str, wall: str, seed: int = 0) -> Tile:
     return dataclasses.replace(tile, boxes=np.concatenate([tile.boxes, walls, pit]), rim=rim)
 
 
+def obstacle_course(
+    rise: float = 0.15, gap: float = 0.25, drop: float = 0.3
+) -> tuple[Tile, dict[str, tuple[float, float]]]:
+    """The paper's Fig. 4 as a lane along +x: stairs, rough ground, a gap and a drop, with the x that each spans."""
+    top, edge = 4 * rise, 6 + gap
+    x, y = (axis.ravel() for axis in np.meshgrid(np.arange(3.125, 5, 0.25), np.arange(-1.375, 1.5, 0.25)))
+    rough = box(x, y, 0.25, 0.25, top + tile_rng("course").uniform(-0.25, 0.25, len(x)) * rise, 0)
+    ends = np.array([[-2, 1], [1, 1.3], [1.3, 1.6], [1.6, 1.9], [1.9, 3], [5, 6], [edge, 7.5], [7.5, 11]])
+    level = box(ends.mean(axis=1), 0, np.diff(ends)[:, 0], 3, [*rise * np.arange(5), top, top, top - drop], 0)
+    sections = {"stairs": (1.0, 1.9), "rough": (3.0, 5.0), "gap": (6.0, edge), "drop": (7.45, 7.55)}
+    return shapes.over_holes(22, np.concatenate([level, rough]), PIT_DEPTH), sections
+
+
 def _strip(tile: Tile, half: float) -> Tile:
     """Cut away all but |y| < `half`. A height field drops at the first vertex past that."""
     if tile.heights is not None:

@@ -13,8 +13,8 @@ from watchstep.frames import rotate
 from watchstep.perception.dataset import FootholdData, Samples
 from watchstep.perception.sampler import PatchSampler
 from watchstep.terrain.tile import Tile
-from watchstep.viz.ground import draw_tile
-from watchstep.viz.style import FOOT_COLOURS, PREDICTED
+from watchstep.viz.ground import Window, draw_tile
+from watchstep.viz.style import FOOT_COLOURS, PREDICTED, REAL
 
 FOOT_SIZE = (0.2, 0.075)
 
@@ -34,12 +34,12 @@ def gait_diagram(data: FootholdData, robot: int, ax: Axes, seconds: float = 4.0)
     ax.legend(loc="upper right")
 
 
-def footprints(data: FootholdData, robot: int, tile: Tile, ax: Axes) -> None:
+def footprints(data: FootholdData, robot: int, tile: Tile | None, ax: Axes) -> None:
     """The base's path and each touchdown of the robot's first episode."""
     frames = (data.first[:, robot].cumsum(0) <= 1).numpy()
     path, touchdown = data.base_pos[frames, robot, :2].numpy(), data.touchdowns()[frames, robot]
     middle, half = (path.min(0) + path.max(0)) / 2, np.ptp(path, axis=0).max() / 2 + 0.6
-    draw_tile(tile, ax, (middle[0] - half, middle[0] + half, middle[1] - half, middle[1] + half))
+    _ground(tile, ax, (middle[0] - half, middle[0] + half, middle[1] - half, middle[1] + half))
     ax.plot(*path.T, color="#D55E00", lw=1, label="base")
     for foot, (side, colour) in enumerate(FOOT_COLOURS.items()):
         for count, frame in enumerate(touchdown[:, foot].nonzero()[:, 0].tolist()):
@@ -48,7 +48,7 @@ def footprints(data: FootholdData, robot: int, tile: Tile, ax: Axes) -> None:
 
 
 def patches_on_map(
-    data: FootholdData, samples: Samples, predicted: Tensor, row: int, tile: Tile, ax: Axes,
+    data: FootholdData, samples: Samples, predicted: Tensor, row: int, tile: Tile | None, ax: Axes,
     sampler: PatchSampler | None = None,
 ) -> None:  # fmt: skip
     """For one sample: the feet now, the `predicted` [M, slots, 2] footholds with their patches, and the real ones."""
@@ -63,7 +63,7 @@ def patches_on_map(
     sampler = sampler or PatchSampler(map_cells=(49, 33))
     patches = sampler(lambda x, y: torch.zeros_like(x), predicted[row, None, -2:])
     x, y = (float(values) for values in to_world(*predicted[row].mean(0) / 2))
-    draw_tile(tile, ax, (x - 0.8, x + 0.8, y - 0.8, y + 0.8), colorbar=False)
+    _ground(tile, ax, (x - 0.8, x + 0.8, y - 0.8, y + 0.8), colorbar=False)
     for foot, (side, colour) in enumerate(FOOT_COLOURS.items()):
         slot = foot ^ mirrored
         _foot(ax, data, frame, robot, foot, facecolor="white", edgecolor=colour, lw=2, label=f"{side} foot now")
@@ -72,8 +72,14 @@ def patches_on_map(
         )
     ax.scatter(*to_world(*predicted[row].T), s=70, color=PREDICTED, label="predicted", zorder=4)
     real = samples.footholds[row][samples.observed[row]]
-    ax.scatter(*to_world(*real.T), s=70, marker="X", color="#E69F00", edgecolor="k", label="real", zorder=5)
-    ax.set(xlim=(x - 0.8, x + 0.8), ylim=(y - 0.8, y + 0.8))
+    ax.scatter(*to_world(*real.T), s=70, marker="X", color=REAL, edgecolor="k", label="real", zorder=5)
+
+
+def _ground(tile: Tile | None, ax: Axes, window: Window, colorbar: bool = True) -> None:
+    """A robot's own log does not say what it walked on."""
+    if tile:
+        draw_tile(tile, ax, window, colorbar)
+    ax.set(xlim=window[:2], ylim=window[2:], xlabel="x (m)", ylabel="y (m)", aspect="equal")
 
 
 def _foot(ax: Axes, data: FootholdData, frame: int, robot: int, foot: int, **style: object) -> None:

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import mujoco
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.patches import Polygon
-from scipy.spatial import ConvexHull
 
-from watchstep.config import RobotConfig
-from watchstep.frames import heading, rotate
 from watchstep.perception.sampler import PatchSampler
-from watchstep.robot.mjcf import g1_spec, part_of
 from watchstep.sim.mujoco.playback import Walk
 from watchstep.terrain.tile import RASTER, Tile
 from watchstep.viz.ground import GROUND
-from watchstep.viz.style import FOOT_COLOURS, PREDICTED
+from watchstep.viz.replay import Replay
+from watchstep.viz.style import DARK, FOOT_COLOURS, LIGHT, OUTLINE, PREDICTED
 
 _TURN, _TILT = np.radians(14), np.radians(30)
 RIGHT = np.array([np.cos(_TURN), np.sin(_TURN), 0])
@@ -30,29 +24,18 @@ def draw_scene(
     walk: Walk, frame: int, tile: Tile, sampler: PatchSampler, ax: Axes, ghosts: tuple[int, ...] = ()
 ) -> None:
     """Draw the robot at one `frame` of a walk along +x, with its patches, and faintly at the frames `ghosts`."""
-    shown = walk.qpos[[frame, *ghosts]]
-    _ground(
-        tile, (shown[:, 0].min() - 0.7, shown[:, 0].max() + 1.3), (shown[:, 1].min() - 0.6, shown[:, 1].max() + 0.6), ax
-    )
-    model = g1_spec(RobotConfig(body="full")).compile()
-    for ghost in ghosts:
-        _robot(model, walk.qpos[ghost], ax, faint=True)
-    _robot(model, walk.qpos[frame], ax, faint=False)
-
-    base, heights = walk.qpos[frame], torch.from_numpy(walk.inputs[frame]["heights"])
-    footholds = torch.from_numpy(walk.outputs[frame][1])[:, -2:]
-    patches = sampler(heights, footholds)
-    x, y = rotate(patches.x[0].numpy(), patches.y[0].numpy(), *heading(base[3:7]))
-    x, y, centres = x + base[0], y + base[1], tile.cell_centres()
-    i, j = (np.searchsorted(centres, at - RASTER / 2).clip(max=len(centres) - 1) for at in (x, y))
-    points = np.stack([x, y, tile.raster()[i, j]], axis=-1)
-    for patch, (side, colour) in zip(points, FOOT_COLOURS.items(), strict=False):
-        hole = patch[:, 2] < tile.rim - 0.1
-        patch[hole, 2] = tile.rim
+    replay, shown = Replay.of(walk, tile, sampler), walk.qpos[[frame, *ghosts]]
+    low, high = shown[:, :2].min(axis=0), shown[:, :2].max(axis=0)
+    _ground(tile, (low[0] - 0.7, high[0] + 1.3), (low[1] - 0.6, high[1] + 0.6), ax)
+    for each in (*ghosts, frame):
+        _robot(replay, each, ax, faint=each != frame)
+    for patch, hole, (side, colour) in zip(
+        replay.points[frame], replay.over_hole[frame], FOOT_COLOURS.items(), strict=False
+    ):
         u, v = (patch @ SCREEN).T
         ax.scatter(u[~hole], v[~hole], s=9, color=colour, zorder=2, label=f"map cells read for the {side} foot")
         ax.scatter(u[hole], v[hole], s=7, facecolor="none", edgecolor=colour, lw=0.6, zorder=2)
-    u, v = (points[:, points.shape[1] // 2] @ SCREEN).T
+    u, v = (replay.footholds[frame] @ SCREEN).T
     ax.scatter(u, v, s=70, color=PREDICTED, zorder=2, label="predicted footholds")
     ax.set_aspect("equal")
     ax.autoscale_view()
@@ -78,18 +61,17 @@ def _ground(tile: Tile, along: tuple[float, float], across: tuple[float, float],
     ax.add_collection(PolyCollection(list(polygons), color=colours, linewidths=0.3, zorder=1, rasterized=True))
 
 
-def _robot(model: mujoco.MjModel, qpos: np.ndarray, ax: Axes, faint: bool) -> None:
-    """Each capsule's outline, from far to near."""
-    data = mujoco.MjData(model)
-    data.qpos[:] = qpos
-    mujoco.mj_kinematics(model, data)
-    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
-    circle = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    for geom in np.argsort(data.geom_xpos[:, :2] @ TOWARDS_EYE[:2]):
-        (radius, half, _), axis = model.geom_size[geom], data.geom_xmat[geom].reshape(3, 3)[:, 2]
-        outline = np.concatenate(
-            [(data.geom_xpos[geom] + end * half * axis) @ SCREEN + radius * circle for end in (-1, 1)]
-        )
-        dark = part_of(model.body(model.geom_bodyid[geom]).name) in ("ankle_roll", "pelvis", "wrist_yaw")
-        fill, edge = ("#eef0f3", "#b5bac2") if faint else ("#3c4048" if dark else "#c9ced6", "#22252a")
-        ax.add_patch(Polygon(outline[ConvexHull(outline).vertices], facecolor=fill, edgecolor=edge, lw=0.8, zorder=3))
+def _robot(replay: Replay, frame: int, ax: Axes, faint: bool) -> None:
+    ends = replay.ends[frame]
+    order = np.argsort(ends.mean(axis=1)[:, :2] @ TOWARDS_EYE[:2])
+    fill, edge = ("#eef0f3", "#b5bac2") if faint else (np.where(replay.dark[order], DARK, LIGHT).tolist(), OUTLINE)
+    shapes = capsule_outlines(ends @ SCREEN, replay.radii)[order]
+    ax.add_collection(PolyCollection(list(shapes), facecolors=fill, edgecolors=edge, linewidths=0.8, zorder=3))
+
+
+def capsule_outlines(ends: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """Polygons [C, 24, 2] around the segments [C, 2, 2]: half a circle at each end."""
+    dx, dy = (ends[:, 1] - ends[:, 0]).T
+    angles = np.arctan2(dy, dx)[:, None, None] + np.linspace(0.5, 1.5, 12) * np.pi + [[0], [np.pi]]
+    arcs = ends[:, :, None] + radii[:, None, None, None] * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    return arcs.reshape(len(ends), -1, 2)

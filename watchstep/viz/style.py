@@ -14,6 +14,9 @@ PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F
 FOOT_COLOURS = {"left": "#009E73", "right": "#0072B2"}
 STEP_COLOURS = dict(enumerate(PALETTE, start=1))
 PREDICTED = "#D41FA5"
+REAL = "#E69F00"
+LIGHT, DARK, OUTLINE = "#c9ced6", "#3c4048", "#22252a"
+"""Of the robot."""
 _METHOD_COLOURS = {
     "fpm": PREDICTED, "fpm1": "#332288", "fpm3": "#56B4E9", "fpm-cnn": "#882255", "fpm1-cnn": "#CC79A7",
     "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933", "blind": "#555555",
@@ -36,10 +39,14 @@ def method_palette(methods: Iterable[str]) -> dict[str, str]:
     return {name: _METHOD_COLOURS.get(name, PALETTE[-1 - index % len(PALETTE)]) for index, name in enumerate(ordered)}
 
 
+def figure_folder(folder: str | Path | None = None) -> Path:
+    """Make `folder`. The default is `figures`; in a checkout, its own."""
+    path = Path(folder if folder is not None else "../figures" if Path("../watchstep/viz").is_dir() else "figures")
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 def save(figure: Figure, name: str, folder: str | Path | None = None) -> None:
-    """Write `<name>.png` and `<name>.pdf`. The default folder is `figures`; in a checkout, its own."""
-    if folder is None:
-        folder = "../figures" if Path("../watchstep/viz").is_dir() else "figures"
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    figure.savefig(Path(folder) / f"{name}.png", bbox_inches="tight")
-    figure.savefig(Path(folder) / f"{name}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
+    """Write `<name>.png` and `<name>.pdf` into `figure_folder(folder)`."""
+    figure.savefig(figure_folder(folder) / f"{name}.png", bbox_inches="tight")
+    figure.savefig(figure_folder(folder) / f"{name}.pdf", bbox_inches="tight", metadata={"CreationDate": None})

@@ -1,55 +1,94 @@
-"""Walking one 29-joint G1 with an exported file and nothing else: no torch, and none of the training code."""
+"""One 29-joint G1, walked by an exported file through the robot's runtime: no torch, and no training code."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import mujoco
 import numpy as np
-import onnxruntime
 
-from watchstep.config import NoiseConfig, RobotConfig
-from watchstep.errors import InputError, check_format, check_range
-from watchstep.frames import gravity_direction, heading, rotate
+from watchstep.config import STEP_DT, NoiseConfig, RobotConfig
+from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Readings, Runtime
+from watchstep.errors import check_range
+from watchstep.frames import gravity_direction, heading, wrap_angle
+from watchstep.robot import g1
 from watchstep.robot.mjcf import g1_spec
 from watchstep.sim.mujoco.ground import add_tile
 from watchstep.terrain.tile import RASTER, Tile
 
-EXPORT_FORMAT = 1
+__all__ = ["MapFaults", "OnnxPolicy", "SimulatedG1", "Walk", "walk"]
 SUBSTEPS = 10
+MAP_CELLS, MAP_RESOLUTION, MAP_PERIOD = 200, 0.04, 0.2
 
 
-class OnnxPolicy:
-    """An exported policy on one thread, with its metadata decoded."""
+@dataclass(frozen=True)
+class MapFaults:
+    """What is wrong with the map, beyond the noise on its cells."""
 
-    def __init__(self, path: str | Path) -> None:
-        path = Path(path) / "policy.onnx" if Path(path).is_dir() else Path(path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        try:
-            self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-            self.meta = {
-                key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()
-            }
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise InputError(f"{path} is missing, truncated or not an exported policy: {error}") from None
-        check_format(path, self.meta.get("format_version"), EXPORT_FORMAT)
-        self.shapes = {port.name: port.shape for port in self.session.get_inputs()}
+    offset: tuple[float, float, float] = (0, 0, 0)  # the map shows everything this far from where it is
+    delay: float = 0.0  # seconds by which both the map and the pose in it are late
+    unknown: float = 0.0  # the share of cells that are lost, in squares of 12 cm
 
-    def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """Return joint targets, footholds and the next state, each with a leading batch of 1."""
-        return self.session.run(None, inputs)
 
-    def map_points(self) -> tuple[np.ndarray, np.ndarray]:
-        """The x and y of the cells of `heights`, as a column and a row."""
-        origin, step = self.meta["heights_origin"], self.meta["heights_resolution"]
-        x, y = (
-            start + step * np.arange(cells) for start, cells in zip(origin, self.shapes["heights"][1:], strict=True)
-        )
-        return x[:, None], y[None, :]
+class SimulatedG1:
+    """At a 2 ms physics step, with noisy sensors and an 8 m map of 4 cm cells, as a common mapper makes it."""
+
+    def __init__(self, tile: Tile, noise: NoiseConfig | None = None, seed: int = 0) -> None:
+        spec = g1_spec(RobotConfig(body="full", substeps=SUBSTEPS))
+        add_tile(spec, tile)
+        self.model, self.tile = spec.compile(), tile
+        self.data, self.noise, self.rng = mujoco.MjData(self.model), noise or NoiseConfig(), np.random.default_rng(seed)
+        self.ground = ElevationMap(np.maximum(tile.raster(), -100), (-tile.extent / 2, -tile.extent / 2), RASTER)
+        self.data.qpos[2], self.data.qpos[7:] = self.ground.height(0, 0) + 0.78, g1.MOTORS["lab"].default_pos
+
+    def command(self, position: np.ndarray, stiffness: np.ndarray, damping: np.ndarray) -> None:
+        self.data.ctrl[:], self.model.actuator_gainprm[:, 0] = position, stiffness
+        self.model.actuator_biasprm[:, 1], self.model.actuator_biasprm[:, 2] = -stiffness, -damping
+
+    def advance(self, steps: int = 1) -> None:
+        for _ in range(steps):
+            mujoco.mj_step(self.model, self.data)
+
+    def velocity(self) -> np.ndarray:
+        """The true linear velocity, in the base frame."""
+        velocity = np.zeros(3)
+        mujoco.mju_rotVecQuat(velocity, self.data.qvel[:3], self.data.qpos[3:7] * [1, -1, -1, -1])
+        return velocity
+
+    def readings(self) -> Readings:
+        qpos, qvel, noise = self.data.qpos, self.data.qvel, self.noise
+        true = self.velocity(), qvel[3:6], qpos[3:7], qpos[7:], qvel[6:]
+        widths = noise.lin_vel, noise.ang_vel, noise.gravity / 2, noise.joint_pos, noise.joint_vel
+        return Readings(*(x + self.rng.uniform(-width, width, len(x)) for x, width in zip(true, widths, strict=True)))
+
+    def pose(self) -> Pose:
+        cos, sin = heading(self.data.qpos[3:7])
+        return Pose(*self.data.qpos[:3].tolist(), float(np.arctan2(sin, cos)))  # type: ignore[call-arg]
+
+    def map(self, faults: MapFaults | None = None) -> ElevationMap:
+        """The map around the robot now. Its cells keep their places in the world as it moves."""
+        faults, cells = faults or MapFaults(), np.arange(MAP_CELLS)
+        corner = (np.rint(self.data.qpos[:2] / MAP_RESOLUTION) - MAP_CELLS // 2) * MAP_RESOLUTION
+        x, y = corner[:, None] + (cells + 0.5) * MAP_RESOLUTION - np.array(faults.offset)[:2, None]
+        heights = self.ground.height(x[:, None], y[None]) + faults.offset[2]
+        heights += self.rng.uniform(-self.noise.heights, self.noise.heights, heights.shape)
+        if faults.unknown:
+            heights[(self.rng.random((MAP_CELLS // 3 + 1,) * 2) < faults.unknown)[cells[:, None] // 3, cells // 3]] = (
+                np.nan
+            )
+        return ElevationMap(heights, (corner[0], corner[1]), MAP_RESOLUTION, stamp=self.data.time)
+
+    def fallen(self) -> bool:
+        qpos = self.data.qpos
+        return bool(gravity_direction(qpos[3:7])[2] > -np.cos(0.7) or qpos[2] < self.tile.rim + 0.2)
+
+    def steering(self) -> float:
+        """The yaw rate with which an operator would keep the robot on the x axis."""
+        pose = self.pose()
+        return float(np.clip(1.5 * wrap_angle(np.clip(-pose.y, -0.5, 0.5) - pose.yaw), -0.6, 0.6))
 
 
 @dataclass(frozen=True)
@@ -65,57 +104,44 @@ class Walk:
 
 
 def walk(
-    policy: str | Path | OnnxPolicy, tile: Tile, command: Sequence[float] = (0.6, 0, 0), seconds: float = 8.0,
-    noise: NoiseConfig | None = None, delay: float = 0.01, seed: int = 0,
+    policy: str | Path | OnnxPolicy, tile: Tile,
+    command: Sequence[float] | Callable[[float], Sequence[float]] = (0.6, 0, 0),
+    seconds: float = 8.0, noise: NoiseConfig | None = None, delay: float = 0.01, seed: int = 0,
+    faults: MapFaults | None = None, steer: bool = False, goal: float = np.inf,
 ) -> Walk:  # fmt: skip
-    """Walk from the middle of `tile` at a 2 ms physics step, until a fall, the tile's edge or the time is up.
+    """Walk from the middle of `tile`, with a new map five times a second, until a fall or the end.
 
-    Readings get `noise` (by default the `lab` preset's), and targets take effect `delay` seconds late.
+    Args:
+        policy: an exported file, or its folder.
+        tile: the ground.
+        command: vx, vy and yaw rate, or a function from the time to those.
+        seconds: the longest that the walk may last.
+        noise: on the readings and on the map's cells; by default the `lab` preset's.
+        delay: how late targets take effect, in seconds.
+        seed: of the noise.
+        faults: what else is wrong with the map.
+        steer: whether to replace the yaw rate with one that keeps the robot on the x axis.
+        goal: the x at which the walk ends. So does the tile's edge.
     """
-    check_range("delay", delay, 0, 0.02)
-    policy = policy if isinstance(policy, OnnxPolicy) else OnnxPolicy(policy)
-    noise, rng, grid = noise or NoiseConfig(), np.random.default_rng(seed), tile.raster()
-    spec = g1_spec(RobotConfig(body="full", substeps=SUBSTEPS))
-    add_tile(spec, tile)
-    model = spec.compile()
-    model.actuator_gainprm[:, 0] = policy.meta["stiffness"]
-    model.actuator_biasprm[:, 1:3] = -np.array([policy.meta["stiffness"], policy.meta["damping"]]).T
-    data, late = mujoco.MjData(model), round(delay / model.opt.timestep)
-    data.qpos[2], data.qpos[7:] = grid[len(grid) // 2, len(grid) // 2] + 0.78, policy.meta["default_joint_pos"]
-    data.ctrl[:] = data.qpos[7:]
-
-    def jitter(values: np.ndarray, width: float) -> np.ndarray:
-        return values + rng.uniform(-width, width, np.shape(values))
-
-    state, frames, fell = np.zeros(policy.shapes["state"][1:]), [], False
-    while data.time < seconds - 1e-6 and not fell and abs(data.qpos[:2]).max() < tile.extent / 2 - 0.5:
-        position, quat, lin_vel = data.qpos[:3], data.qpos[3:7], np.zeros(3)
-        mujoco.mju_rotVecQuat(lin_vel, data.qvel[:3], quat * [1, -1, -1, -1])
-        points = rotate(*policy.map_points(), *heading(quat))
-        i, j = (
-            ((at + base) / RASTER + len(grid) / 2).astype(int) for at, base in zip(points, position[:2], strict=True)
+    check_range("delay", delay, 0, STEP_DT)
+    runtime, robot, faults = Runtime(policy), SimulatedG1(tile, noise, seed), faults or MapFaults()
+    data, late = robot.data, round(delay / STEP_DT * SUBSTEPS)
+    data.qpos[7:] = runtime.default_pos
+    robot.command(runtime.default_pos, runtime.stiffness, runtime.damping)
+    perceived: deque[tuple[Pose, ElevationMap]] = deque(maxlen=round(faults.delay / STEP_DT) + 1)
+    frames: list[tuple] = []
+    for step in range(round(seconds / STEP_DT)):
+        ground = perceived[-1][1] if step % round(MAP_PERIOD / STEP_DT) else robot.map(faults)
+        perceived.append((robot.pose(), ground))
+        vx, vy, yaw_rate = command(data.time) if callable(command) else command
+        targets = runtime.step(robot.readings(), *perceived[0], (vx, vy, robot.steering() if steer else yaw_rate))
+        frames.append(
+            (data.time, data.qpos.copy(), [*robot.velocity()[:2], data.qvel[5]], runtime.inputs, runtime.outputs)
         )
-        on_tile = (np.minimum(i, j) >= 0) & (np.maximum(i, j) < len(grid))
-        ground = np.where(on_tile, grid[i * on_tile, j * on_tile], np.nan)
-        readings = {
-            "base_lin_vel": jitter(lin_vel, noise.lin_vel),
-            "base_ang_vel": jitter(data.qvel[3:6], noise.ang_vel),
-            "base_quat": jitter(quat, noise.gravity / 2),
-            "command": command,
-            "joint_pos": jitter(data.qpos[7:], noise.joint_pos),
-            "joint_vel": jitter(data.qvel[6:], noise.joint_vel),
-            "heights": jitter(ground - position[2], noise.heights),
-            "state": state,
-        }
-        inputs = {name: np.array([value], dtype=np.float32) for name, value in readings.items()}
-        outputs = policy(inputs)
-        frames.append((data.time, data.qpos.copy(), [*lin_vel[:2], data.qvel[5]], inputs, outputs))
-        state = outputs[2][0]
-        for substep in range(SUBSTEPS + 1):
-            if substep == late:
-                data.ctrl[:] = outputs[0][0]
-            if substep < SUBSTEPS:
-                mujoco.mj_step(model, data)
-        fell = bool(gravity_direction(data.qpos[3:7])[2] > -np.cos(0.7) or data.qpos[2] < tile.rim + 0.2)
+        robot.advance(late)
+        data.ctrl[:] = targets
+        robot.advance(SUBSTEPS - late)
+        if robot.fallen() or data.qpos[0] > goal or abs(data.qpos[:2]).max() > tile.extent / 2 - 0.5:
+            break
     time, qpos, velocity, given, returned = zip(*frames, strict=True)
-    return Walk(np.array(time), np.array(qpos), np.array(velocity), list(given), list(returned), fell)
+    return Walk(np.array(time), np.array(qpos), np.array(velocity), list(given), list(returned), robot.fallen())

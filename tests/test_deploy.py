@@ -1,0 +1,256 @@
+"""The runtime and the controller, on a clock of the test's own. test_wire.py has the same over DDS."""
+
+import copy
+import logging
+import math
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from scipy.spatial.transform import Rotation
+
+from watchstep import FootholdData, InputError, make_tile
+from watchstep.cli import main
+from watchstep.config import NoiseConfig
+from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Readings, Runtime
+from watchstep.deploy.controller import L2, R2, REMOTE, UP, A, B, Controller, Mode
+from watchstep.deploy.journal import Journal
+from watchstep.deploy.runtime import Fault
+from watchstep.deploy.wire import crc, low_command
+from watchstep.robot import g1
+from watchstep.sim.mujoco import rehearsal
+from watchstep.sim.mujoco.playback import MapFaults, SimulatedG1, walk
+from watchstep.terrain.benchmarks import obstacle_course
+
+TICK = 0.005
+
+
+class Rig:
+    """A controller and a robot on a gantry. `edit` may change each message, or drop it by returning False."""
+
+    def __init__(self, exported):
+        self.robot = SimulatedG1(make_tile("flat"), NoiseConfig(lin_vel=0, ang_vel=0, gravity=0, joint_pos=0))
+        self.robot.data.qpos[7:] += 0.1
+        self.controller, self.ticks, self.ground = Controller(Runtime(exported)), 0, self.robot.map()
+
+    def run(self, seconds, buttons=0, sticks=(0, 0, 0), **edit):
+        for _ in range(round(seconds / TICK)):
+            self.ticks += 1
+            now = self.robot.data.time = self.ticks * TICK
+            messages = {"state": rehearsal.low_state(self.robot, self.ticks, REMOTE.pack(buttons, *sticks))}
+            if self.ticks % 4 == 0:
+                messages["odometry"] = rehearsal.odometry_message(self.robot)
+            if self.ticks % 40 == 0:
+                messages["map"] = ElevationMap(**vars(self.ground) | {"stamp": now})
+            for name, message in messages.items():
+                if name not in edit or edit[name](message) is not False:
+                    getattr(self.controller, f"on_{name}")(message, now)
+            motors = self.controller.tick(now)
+            assert (motors.position >= g1.JOINT_LIMITS[:, 0]).all() and (motors.position <= g1.JOINT_LIMITS[:, 1]).all()
+        return self.controller.mode
+
+    def stand(self, **edit):
+        self.run(0.02, **edit)
+        self.run(0.02, L2 | UP, **edit)
+        return self.run(2.0, **edit)
+
+
+@pytest.fixture(scope="module")
+def _walking(exported):
+    rig = Rig(exported)
+    assert (rig.stand(), rig.run(0.1, R2 | A)) == (Mode.STAND, Mode.WALK)
+    return rig
+
+
+@pytest.fixture
+def rig(_walking):
+    """Walking."""
+    return copy.deepcopy(_walking, {id(_walking.controller.runtime.policy): _walking.controller.runtime.policy})
+
+
+def put(holder, name, value):
+    object.__setattr__(holder, name, value)
+
+
+def test_the_runtime_reads_the_map_in_the_heading_frame(exported):
+    runtime, cells = Runtime(exported), (np.arange(800) + 0.5) * 0.01
+    ramp = ElevationMap((cells + 1)[:, None] + 10 * (cells - 3)[None], (1, -3), 0.01)  # x + 10 y
+    readings = Readings(np.zeros(3), np.zeros(3), np.array([1, 0, 0, 0]), runtime.default_pos, np.zeros(29))
+    runtime.step(readings, Pose(1.5, 2, 7, math.pi / 2), ramp, (0, 0, 0))
+    ahead, left = runtime.points
+    expected = np.where(1.5 - left >= 1, (1.5 - left) + 10 * (2 + ahead) - 7, np.nan)
+    away_from_the_edge = abs(left[0] - 0.5) > 0.01
+    np.testing.assert_allclose(
+        runtime.inputs["heights"][0][:, away_from_the_edge], expected[:, away_from_the_edge], atol=0.06
+    )
+    for bad in (readings._replace(joint_vel=np.full(29, np.inf)), readings._replace(joint_pos=np.zeros(23))):
+        with pytest.raises(Fault, match="29 finite numbers"):
+            runtime.step(bad, Pose(0, 0, 0, 0), ramp, (0, 0, 0))
+
+
+def test_the_export_folder_runs_with_neither_torch_nor_watchstep_installed(exported):
+    script = """
+import sys
+sys.modules.update(dict.fromkeys("torch mujoco scipy yaml pandas cyclonedds rosbags".split()))
+sys.path.insert(0, "watchstep.pyz")
+import numpy as np, watchstep.deploy as deploy
+assert "watchstep.pyz" in deploy.__file__
+runtime = deploy.Runtime(".")
+readings = deploy.Readings(np.zeros(3), np.zeros(3), [1, 0, 0, 0], runtime.default_pos, np.zeros(29))
+print(len(runtime.step(readings, (0, 0, 0.77, 0), deploy.ElevationMap(np.zeros((80, 80)), (-2, -2), 0.05), (0, 0, 0))))
+from watchstep.cli import main
+print(main(["deploy", ".", "--interface", "lo"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=exported.parent, capture_output=True, text=True)
+    assert done.stdout == "29\n2\n" and "pip install cyclonedds" in done.stderr
+    assert "--interface eth0" in exported.with_name("STEPS.md").read_text(encoding="utf-8")
+
+
+def test_it_starts_passive_ramps_to_stand_and_only_then_walks(exported):
+    rig = Rig(exported)
+    controller, default = rig.controller, rig.controller.runtime.default_pos
+    assert rig.run(0.3, L2 | UP) == rig.run(0.1, R2 | A) == Mode.PASSIVE  # the first were held from the start
+    assert not controller.motors.stiffness.any() and (controller.motors.damping == 3).all()
+    assert rig.run(1.0, L2 | UP) == Mode.STAND
+    np.testing.assert_allclose(controller.motors.position, default + 0.05, atol=1e-3)
+    assert rig.run(1.2, R2 | A) == Mode.STAND  # pressed too early, and held
+    np.testing.assert_allclose(controller.motors.position, default)
+    rig.run(0.02)
+    steps = controller.steps
+    assert rig.run(1.0, R2 | A, sticks=(0.5, -0.25, 1)) == Mode.WALK and controller.steps - steps in (50, 51)
+    np.testing.assert_allclose(controller.runtime.inputs["command"], [[0.8, -0.2, 0.2]])
+    assert rig.run(TICK, L2 | B) == Mode.PASSIVE
+
+
+FAULTS = {
+    "No state has come": (0.07, {"state": lambda state: False}),
+    "No state has come for": (0.075, {"state": lambda state: put(state, "tick", 0)}),
+    "No odometry": (0.28, {"odometry": lambda odometry: False}),
+    "No odometry has": (
+        0.3,
+        {"odometry": lambda odometry: put(odometry.header, "stamp", rehearsal.messages.Time(3, 0))},
+    ),
+    "No map": (1.2, {"map": lambda ground: False}),
+    "No map has": (1.3, {"map": lambda ground: put(ground, "stamp", 2.2)}),
+    "stamped": (0.2, {"map": lambda ground: put(ground, "stamp", ground.stamp - 2.1)}),
+    "in the frame 'odom', but the map in 'map'": (0.2, {"map": lambda ground: put(ground, "frame", "map")}),
+    "tilted by 50 degrees": (TICK, {"state": lambda s: put(s.imu_state, "quaternion", [0.9063, 0, 0.4226, 0])}),
+    "unit length": (TICK, {"state": lambda state: put(state.imu_state, "quaternion", [0.0] * 4)}),
+    "state is not finite": (TICK, {"state": lambda state: put(state.motor_state[4], "dq", math.nan)}),
+    "not finite": (TICK, {"state": lambda state: put(state, "wireless_remote", REMOTE.pack(0, math.nan, 0, 0))}),
+    "pose is not finite": (0.04, {"odometry": lambda odometry: put(odometry.pose.pose.position, "z", math.inf)}),
+    "base_lin_vel": (0.04, {"odometry": lambda odometry: put(odometry.twist.twist.linear, "z", math.nan)}),
+    "which way is down": (0.02, {"odometry": lambda odometry: put(odometry.pose.pose.orientation, "x", 1.0)}),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_every_fault_ends_in_damping_in_time_and_stays_there(rig, caplog, cause):
+    within, edit = FAULTS[cause]
+    rig.run(TICK, L2 | UP)
+    with caplog.at_level(logging.WARNING):
+        assert rig.run(within, L2 | UP, **edit) == Mode.PASSIVE
+    assert cause in caplog.text
+    assert rig.run(0.5, L2 | UP) == Mode.PASSIVE and not rig.controller.motors.stiffness.any()
+
+
+def test_a_stall_of_the_program_ends_in_damping(rig):
+    rig.ticks += 20
+    assert rig.run(TICK) == Mode.PASSIVE
+
+
+@pytest.mark.parametrize("target", [math.nan, 9.0])
+def test_bad_targets_from_the_file_never_reach_the_motors(rig, monkeypatch, target):
+    targets, *others = rig.controller.runtime.outputs
+    monkeypatch.setattr(OnnxPolicy, "__call__", lambda self, inputs: [0 * targets + target, *others])
+    assert rig.run(0.02) == Mode.PASSIVE
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [({"map": lambda ground: False}, "No map has come yet"),
+     ({"odometry": lambda odometry: put(odometry.pose.pose.position, "z", 1.25)}, "1.25 m above the map")],
+)  # fmt: skip
+def test_a_robot_that_cannot_see_keeps_standing(exported, caplog, edit, cause):
+    rig = Rig(exported)
+    rig.ground.heights[:] = 0
+    assert rig.stand(**edit) == rig.run(0.1, R2 | A, **edit) == Mode.STAND and cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("machine", "cause"),
+    [(4, "23 joints"), (10, "23 joints"), (6, "locked waist"), (16, "locked waist"), (0, "--mode-machine 0")],
+)
+def test_other_variants_are_refused_with_the_reason(rig, machine, cause):
+    rig.controller.full_robot = machine or None  # vouching for a known variant does not help
+    with pytest.raises(InputError, match=cause):
+        rig.run(TICK, state=lambda state: put(state, "mode_machine", machine))
+
+
+def test_a_file_for_other_joints_and_a_missing_interface_are_refused(exported, tmp_path, capsys):
+    model = onnx.load(exported)
+    names = next(entry for entry in model.metadata_props if entry.key == "joint_names")
+    names.value = names.value.replace("left_knee", "left_elbow")
+    onnx.save(model, tmp_path / "policy.onnx")
+    cases = {
+        "29 joints in motor order": [tmp_path, "--rehearse"],
+        "--interface eth0": [exported.parent],
+        "Unknown network interface 'nonesuch0'": [exported.parent, "--interface", "nonesuch0"],
+        "Did you mean 'boxes'": [exported.parent, "--rehearse", "boxs"],
+    }
+    for cause, arguments in cases.items():
+        assert main(["deploy", *map(str, arguments)]) == 2 and cause in capsys.readouterr().err
+
+
+def test_each_joint_has_its_own_slot_and_the_crc_is_the_bitwise_one(rig):
+    motors = rig.controller.motors._replace(position=np.arange(29) / 100)
+    command = low_command(motors, 11)
+    assert [m.mode for m in command.motor_cmd] == [1] * 29 + [0] * 6 and (command.mode_pr, command.mode_machine) == (
+        0,
+        11,
+    )
+    knee, elbow = command.motor_cmd[9], command.motor_cmd[18]  # the right one and the left one
+    assert (knee.q, knee.kp, elbow.q, elbow.kp) == (0.09, 150, 0.18, 40)
+    assert (g1.JOINT_NAMES[9], g1.JOINT_NAMES[18]) == ("right_knee_joint", "left_elbow_joint")
+    words, register = [11 << 8], 0xFFFFFFFF
+    for m in command.motor_cmd:
+        words += [m.mode, *np.float32([m.q, m.dq, m.tau, m.kp, m.kd]).view(np.uint32).tolist(), 0]
+    for word in [*words, 0, 0, 0, 0]:
+        for bit in reversed(range(32)):
+            register = (register << 1 & 0xFFFFFFFF) ^ (0x04C11DB7 * (register >> 31 ^ word >> bit & 1))
+    assert command.crc == crc(command) == register
+
+
+def test_the_log_holds_the_odometrys_yaw_and_survives_a_full_disk(rig, tmp_path, caplog):
+    turn = Rotation.from_euler("ZYX", [2.0, 0.1, -0.2])
+    rig.robot.data.qpos[3:7] = turn.as_quat(scalar_first=True)
+    drifted = (Rotation.from_euler("z", -1.0) * turn).as_quat(scalar_first=True).tolist()
+    journal = Journal(tmp_path)
+    for _ in range(60):
+        rig.run(0.02, state=lambda state: put(state.imu_state, "quaternion", drifted))
+        journal.record(rig.controller, rig.robot.data.time, rig.robot.data.time)
+    journal.writer.submit(int).result()
+    journal.file.close()
+    journal.file = type("Full", (), {"write": lambda *_: (_ for _ in ()).throw(OSError("No space")), "close": int})()
+    journal.record(rig.controller, rig.robot.data.time, 9)
+    journal.close()
+    assert "The log stops here: No space" in caplog.text
+    data = FootholdData.load(journal.path)
+    np.testing.assert_allclose(data.heading[:, 0], [[math.cos(2), math.sin(2)]] * 60, atol=1e-4)
+    np.testing.assert_allclose(data.inputs[0, 0, 6:9], turn.inv().apply([0, 0, -1]), atol=1e-4)
+
+
+def test_map_faults_are_what_they_say(exported):
+    tile, sections = obstacle_course(rise=0.1, gap=0.2, drop=0.3)
+    robot = SimulatedG1(tile, NoiseConfig(heights=0))
+    along = robot.ground.height(np.array([0.9, 1.1, 2.0, 5.9, 6.1, 6.3, 7.6]), 0)
+    np.testing.assert_allclose(along, [0, 0.1, 0.4, 0.4, -2, 0.4, 0.1], atol=1e-6)
+    assert sections["gap"] == (6, 6.2)
+    shifted = robot.map(MapFaults(offset=(0.2, 0, 0.05)))
+    np.testing.assert_allclose(shifted.height(np.array([1.15, 1.25]), 0), [0.05, 0.15], atol=1e-6)
+    assert np.isnan(robot.map(MapFaults(unknown=0.3)).heights[:, 80:120][60:].mean(1)).any()
+    assert np.isnan(robot.map(MapFaults(unknown=0.3)).heights).mean() == pytest.approx(0.3, abs=0.03)
+    late = walk(exported, tile, seconds=0.5, noise=NoiseConfig(heights=0), faults=MapFaults(delay=0.2))
+    np.testing.assert_allclose(late.inputs[20]["heights"][0, 10, 16], -late.qpos[10, 2], atol=1e-6)

@@ -1,0 +1,120 @@
+import mujoco
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from watchstep import FootholdData, InputError, make_tile
+from watchstep.config import RobotConfig
+from watchstep.perception import logs
+from watchstep.perception.logs import COLUMNS
+from watchstep.robot import g1
+from watchstep.robot.mjcf import g1_spec
+from watchstep.sim.mujoco.playback import walk
+
+
+@pytest.fixture(scope="module")
+def episode(exported):
+    return walk(exported, make_tile("flat", size=16), (0.6, 0, 0.3), seconds=8)
+
+
+@pytest.fixture(scope="module")
+def table(episode):
+    """The least that a log must hold."""
+    names = [*COLUMNS["time"], *COLUMNS["base_pos"], *COLUMNS["base_quat"], *COLUMNS["joint_pos"], *COLUMNS["command"]]
+    rows = np.column_stack([episode.time, episode.qpos, np.tile([0.6, 0, 0.3], (len(episode.time), 1))])
+    return pd.DataFrame(rows, columns=names).round(5)
+
+
+def load(folder, text):
+    (folder / "log.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return FootholdData.load(folder / "log.csv")
+
+
+def test_a_log_gives_the_feet_the_velocity_and_the_steps(tmp_path, table, episode):
+    data, model = load(tmp_path, table.to_csv(index=False)), g1_spec(RobotConfig(body="full")).compile()
+    assert data.inputs.shape == (400, 1, 70) and data.first.nonzero()[:, 0].tolist() == [0, 100, 200, 300]
+    posed = mujoco.MjData(model)
+    posed.qpos[:] = episode.qpos[333]
+    mujoco.mj_kinematics(model, posed)
+    foot = posed.body("right_ankle_roll_link")
+    np.testing.assert_allclose(data.feet_pos[333, 0, 1], foot.xpos + foot.xmat.reshape(3, 3) @ g1.SOLE, atol=1e-4)
+    assert abs(data.inputs[:, 0, [0, 1, 5]].numpy() * [1, 1, 5] - episode.velocity).mean() < 0.04
+    landed = data.touchdowns()[:, 0]
+    assert 17 <= landed.sum() <= 20 and data.feet_pos[:, 0, :, 2][landed].abs().max() < 0.015
+    assert data.tile(0) is None and len(data.samples().split()[1].inputs) > 50
+
+
+SAVED = {
+    "semicolons and decimal commas": lambda t: t.to_csv(index=False, sep=";", decimal=","),
+    "tabs, CRLF and a BOM": lambda t: t.to_csv(index=False, sep="\t", lineterminator="\r\n").encode("utf-8-sig"),
+    "another column order": lambda t: t.iloc[:, ::-1].to_csv(index=False),
+    "an index": lambda t: t.to_csv(),
+    "a title and empty rows": lambda t: "Walk 3, lab floor\n\n" + t.to_csv(index=False).replace("\n", "\n,,,\n\n", 5),
+    "a line of units": lambda t: t.to_csv(index=False).replace("\n", "\n" + "s," * 39 + "rad\n", 1),
+    "capitals and units": lambda t: t.rename(columns=lambda c: c.upper().replace("_", " ") + "[m]").to_csv(index=False),
+    "a column of notes": lambda t: t.assign(note="left foot, slipped").to_csv(index=False),
+    "a repeated header": lambda t: t[:200].to_csv(index=False) + t[200:].to_csv(index=False),
+    "repeated rows": lambda t: t.loc[t.index.repeat(1 + (t.index % 7 == 0))].to_csv(index=False),
+    "a cut last line": lambda t: t.to_csv(index=False) + "8.0,1.2,0.",
+    "the other sign of the quaternion": lambda t: t.assign(**{
+        name: t[name] * (1 - t.index % 2 * 2) for name in COLUMNS["base_quat"]}).to_csv(index=False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_log_as_people_save_it_reads_like_the_clean_one(tmp_path, table, how):
+    clean, saved = load(tmp_path, table.to_csv(index=False)), load(tmp_path, SAVED[how](table))
+    assert saved.inputs.equal(clean.inputs) and saved.contact.equal(clean.contact)
+
+
+def test_npz_by_column_and_by_group_read_like_the_csv(tmp_path, table):
+    clean = load(tmp_path, table.to_csv(index=False))
+    groups = {group: table[names].to_numpy().squeeze() for group, names in COLUMNS.items() if names[0] in table}
+    for arrays in (groups, dict(table.items())):
+        np.savez(tmp_path / "log.npz", **arrays)
+        assert FootholdData.load(tmp_path / "log.npz").inputs.equal(clean.inputs)
+
+
+def test_gaps_start_new_episodes_and_other_rates_are_resampled(tmp_path, table):
+    gappy = table.drop(range(150, 170))
+    gappy.loc[[40, 41], "base_x"] = np.nan  # a short one is bridged
+    assert load(tmp_path, gappy.to_csv(index=False)).first.nonzero()[:, 0].tolist() == [0, 100, 150, 250, 350]
+    fast = table.set_axis(table.index * 4).reindex(range(1597)).interpolate().assign(time=lambda t: t.time + 1.7e9)
+    clean, resampled = (load(tmp_path, each.to_csv(index=False)) for each in (table, fast))
+    torch.testing.assert_close(resampled.feet_pos, clean.feet_pos, atol=1e-4, rtol=0)
+
+
+def test_contacts_may_be_words_or_forces_and_the_arms_may_be_missing(tmp_path, table):
+    down = np.arange(400) % 40 < 25
+    legs = table.drop(columns=COLUMNS["joint_pos"][12:])
+    for values in (np.where(down, "TRUE", "FALSE"), np.where(down, 300, 2)):
+        data = load(tmp_path, legs.assign(left_contact=values, right_contact=values).to_csv(index=False))
+        assert data.contact[:, 0, 1].tolist() == down.tolist() and data.inputs.shape[2] == 36
+
+
+BAD = {
+    "no values for base_qw": lambda t: t.drop(columns="base_qw"),
+    "no values for base_vy, base_vz": lambda t: t.assign(base_vx=0),
+    "in seconds": lambda t: t.assign(time=t.time * 1000),
+    "time must rise": lambda t: t[::-1],
+    "in radians": lambda t: t.assign(left_knee_pos=np.degrees(t.left_knee_pos)),
+    "line 5, column 2: 'oops'": lambda t: t.assign(base_x=t.base_x.astype(object).mask(t.index == 3, "oops")),
+    "two columns named time": lambda t: t.assign(Time=0),
+    "no header line": lambda t: t.set_axis(range(40), axis=1),
+    "0 s of unbroken walking": lambda t: t[:20],
+    "no complete rows of walking": lambda t: t.assign(mode=1),
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_a_bad_log_names_its_cause(tmp_path, table, cause):
+    with pytest.raises(InputError, match=cause):
+        load(tmp_path, BAD[cause](table).to_csv(index=False))
+
+
+def test_a_huge_log_is_refused_at_once(tmp_path):
+    with (tmp_path / "log.csv").open("wb") as file:
+        file.truncate(logs.MAX_TEXT_BYTES + 1)
+    with pytest.raises(InputError, match="256 MB limit"):
+        FootholdData.load(tmp_path / "log.csv")

@@ -1,0 +1,127 @@
+"""Readings, a pose and the latest map in; joint targets out."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+from watchstep.deploy.maps import ElevationMap
+from watchstep.errors import InputError, check_format
+from watchstep.frames import rotate
+
+EXPORT_FORMAT = 1
+_LINKS = list(csv.DictReader((resources.files("watchstep") / "robot/g1_links.csv").read_text("utf-8").splitlines()))[1:]
+JOINT_NAMES = [f"{link['joint']}_joint" for link in _LINKS]
+LOWER, UPPER = (np.array([float(link[side]) for link in _LINKS]) for side in ("lower", "upper"))
+
+
+class Fault(InputError):
+    """Going on would not be safe. The motors should go to damping."""
+
+
+class Readings(NamedTuple):
+    """What the robot feels, in SI units. The base is the pelvis, and joints are in motor order."""
+
+    base_lin_vel: np.ndarray  # [3], in the base frame
+    base_ang_vel: np.ndarray  # [3], in the base frame
+    base_quat: np.ndarray  # [4], wxyz. Only its tilt is used, so the IMU's yaw may drift
+    joint_pos: np.ndarray  # [29]
+    joint_vel: np.ndarray  # [29]
+
+
+class Pose(NamedTuple):
+    """Where the base is in the map's frame."""
+
+    x: float
+    y: float
+    z: float
+    yaw: float
+
+
+class OnnxPolicy:
+    """An exported policy on one thread, with its metadata decoded."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = path = Path(path) / "policy.onnx" if Path(path).is_dir() else Path(path)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        try:
+            self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            self.meta = {
+                key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()
+            }
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise InputError(f"{path} is missing, truncated or not an exported policy: {error}") from None
+        check_format(path, self.meta.get("format_version"), EXPORT_FORMAT)
+        self.shapes = {port.name: port.shape for port in self.session.get_inputs()}
+
+    def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Return joint targets, footholds and the next state, each with a leading batch of 1."""
+        return self.session.run(None, inputs)
+
+    def map_points(self) -> tuple[np.ndarray, np.ndarray]:
+        """The x and y of the cells of `heights`, as a column and a row."""
+        origin, step = self.meta["heights_origin"], self.meta["heights_resolution"]
+        x, y = (
+            start + step * np.arange(cells) for start, cells in zip(origin, self.shapes["heights"][1:], strict=True)
+        )
+        return x[:, None], y[None, :]
+
+
+class Runtime:
+    """Call `step` every `step_dt` seconds, and have each motor apply stiffness (target - q) - damping dq.
+
+    After a step, `inputs` and `outputs` hold what the file was given and what it returned.
+    """
+
+    def __init__(self, policy: str | Path | OnnxPolicy) -> None:
+        self.policy = policy if isinstance(policy, OnnxPolicy) else OnnxPolicy(policy)
+        meta = self.policy.meta
+        if meta.get("joint_names") != JOINT_NAMES:
+            raise InputError(f"{self.policy.path} is not for the G1's 29 joints in motor order.")
+        self.stiffness, self.damping, self.default_pos = (
+            np.array(meta[key], dtype=float) for key in ("stiffness", "damping", "default_joint_pos")
+        )
+        gains = np.concatenate([self.stiffness, self.damping])
+        if not (((gains >= 0) & (gains <= 1000)).all() and within_limits(self.default_pos)):
+            raise InputError(f"{self.policy.path} is damaged: its gains or its default pose are out of range.")
+        self.step_dt: float = meta["step_dt"]
+        self.points = self.policy.map_points()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the gait. Call this before each start from standing."""
+        self.state = np.zeros(self.policy.shapes["state"], np.float32)
+
+    def step(self, readings: Readings, pose: Pose, ground: ElevationMap, command: Sequence[float]) -> np.ndarray:
+        """Return the 29 joint targets for a `command` of vx, vy and yaw rate, or raise `Fault`."""
+        inputs = {
+            name: np.array(value, np.float32, ndmin=2) for name, value in zip(Readings._fields, readings, strict=True)
+        }
+        inputs["command"] = np.array(command, np.float32, ndmin=2)
+        for name, value in inputs.items():
+            if list(value.shape) != self.policy.shapes[name] or not math.isfinite(value.sum()):
+                raise Fault(f"{name} must be {self.policy.shapes[name][1]} finite numbers; got {value[0]}.")
+        if not math.isfinite(sum(pose)):
+            raise Fault(f"The pose is not finite: {pose}.")
+        x, y = rotate(*self.points, math.cos(pose[3]), math.sin(pose[3]))
+        heights = (ground.height(x + pose[0], y + pose[1]) - pose[2]).astype(np.float32, copy=False)
+        self.inputs = inputs | {"heights": heights[None], "state": self.state}
+        self.outputs = self.policy(self.inputs)
+        if not within_limits(self.outputs[0]):
+            raise Fault("The policy returned targets outside the joints' limits.")
+        self.state = self.outputs[2]
+        return self.outputs[0][0]
+
+
+def within_limits(joint_pos: np.ndarray) -> bool:
+    """NaN is not."""
+    return bool(((joint_pos >= LOWER) & (joint_pos <= UPPER)).all())
