@@ -20,7 +20,7 @@ lab: .venv/installed
 
 # Runs every notebook in place, which redraws figures/.
 notebooks: .venv/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/0*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/0*.ipynb notebooks/labs/*.ipynb
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "watchstep needs Python 3.11 or later: make PYTHON=python3.12")'

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import matplotlib
@@ -43,3 +46,24 @@ def walking(pretrained):
 def tiny_run(tmp_path_factory):
     """Eight iterations with two refits. Copy it before changing it."""
     return watchstep.train(tmp_path_factory.mktemp("tiny") / "run", TINY, progress=False)
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """The package as its wheel installs it."""
+    folder = tmp_path_factory.mktemp("site packages")
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
+    subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder)
+    return folder
+
+
+@pytest.fixture
+def handout(site, tmp_path, monkeypatch):
+    """What `watchstep notebooks --solutions` writes from the installed wheel, which kernels now import too."""
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    subprocess.run(
+        [sys.executable, "-m", "watchstep", "notebooks", "my class", "--solutions"], cwd=tmp_path, check=True
+    )
+    return tmp_path / "my class"

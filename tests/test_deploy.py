@@ -139,7 +139,7 @@ FAULTS = {
     "tilted by 50 degrees": (TICK, {"state": lambda s: put(s.imu_state, "quaternion", [0.9063, 0, 0.4226, 0])}),
     "unit length": (TICK, {"state": lambda state: put(state.imu_state, "quaternion", [0.0] * 4)}),
     "state is not finite": (TICK, {"state": lambda state: put(state.motor_state[4], "dq", math.nan)}),
-    "not finite": (TICK, {"state": lambda state: put(state, "wireless_remote", REMOTE.pack(0, math.nan, 0, 0))}),
+    "not finite": (TICK, {"state": lambda state: put(state, "wireless_remote", REMOTE.pack(L2 | UP, math.nan, 0, 0))}),
     "pose is not finite": (0.04, {"odometry": lambda odometry: put(odometry.pose.pose.position, "z", math.inf)}),
     "base_lin_vel": (0.04, {"odometry": lambda odometry: put(odometry.twist.twist.linear, "z", math.nan)}),
     "which way is down": (0.02, {"odometry": lambda odometry: put(odometry.pose.pose.orientation, "x", 1.0)}),

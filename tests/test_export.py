@@ -13,8 +13,9 @@ from watchstep.perception.views import METHODS, View
 from watchstep.robot import g1
 from watchstep.sim.mujoco.playback import OnnxPolicy, walk
 
+FOLDER = ["STEPS.md", "policy.onnx", "requirements.txt", "watchstep.pyz"]
 SHAPES = {"base_lin_vel": [1, 3], "base_ang_vel": [1, 3], "base_quat": [1, 4], "command": [1, 3],
-          "joint_pos": [1, 29], "joint_vel": [1, 29], "heights": [1, 49, 33], "state": [1, 13]}  # fmt: skip
+          "joint_pos": [1, 29], "joint_vel": [1, 29], "heights": [1, 49, 33], "state": [1, 16]}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", list(METHODS))
@@ -68,7 +69,7 @@ def test_the_pretrained_file_matches_torch_and_keeps_the_contract(pretrained, ex
         [-1.2, -0.8],
         0.05,
     ]
-    assert sorted(path.name for path in exported.parent.iterdir()) == ["policy.onnx", "requirements.txt"]
+    assert sorted(path.name for path in exported.parent.iterdir()) == FOLDER
     assert b".py" not in exported.read_bytes().replace(b"pytorch", b"")
 
 
@@ -86,7 +87,7 @@ def test_a_tilted_and_turned_robot_gets_the_same_targets_in_training_and_from_th
         task.commands.hold(torch.tensor([[0.7, 0.1, 0.3]]))
         task.tick[:], task.action[:] = tick, torch.linspace(0.5, -0.5, 12)
         action = pretrained.policy.actor.mean(env.observe()["policy"])
-        inputs = {"state": torch.cat([task.tick[:, None], task.action], dim=1)}
+        inputs = {"state": torch.cat([task.tick[:, None], task.action, torch.zeros(1, 3)], dim=1)}
         expected = task.act(action)
 
     quat, base = state.base_quat[0].numpy(), state.base_pos_w[0].numpy()

@@ -138,12 +138,12 @@ def test_a_truncated_bag_and_one_with_two_maps_name_their_cause(tmp_path, capsys
     assert main(["map", str(bag), "--topic", "raw"]) == 2 and "truncated" in capsys.readouterr().err
 
 
-def test_grid_maps_own_two_bags_decode_to_the_same_ground(outside, tmp_path):
+def test_grid_maps_own_two_bags_decode_to_the_same_outline(outside, tmp_path):
     (old,) = read_maps(outside / "maps/grid_map.bag")
     new = list(read_maps(shutil.copytree(outside / "maps/grid_map_bag", tmp_path / "bag")))
     assert len(new) == 4 and (old.frame, old.resolution, old.heights.shape) == ("map", 0.03, (40, 120))
     assert old.bounds == pytest.approx((-0.6, 0.6, -1.8, 1.8)) and 0.5 < np.isnan(old.heights).mean() < 1
-    np.testing.assert_array_equal(new[-1].heights, old.heights)
+    np.testing.assert_array_equal(np.isnan(new[-1].heights), np.isnan(old.heights))  # one logo, at other heights
 
 
 def test_the_pretrained_policy_on_a_real_staircase(outside, exported):

@@ -16,6 +16,7 @@ from watchstep.config import FpmConfig
 from watchstep.evaluation.footholds import prediction_errors, raibert_baseline
 from watchstep.learning.encoders import Attention
 from watchstep.perception import encoding
+from watchstep.perception.footing import SEARCH, Footing
 from watchstep.perception.observer import Observer
 from watchstep.perception.proprioception import Body
 from watchstep.perception.raibert import raibert_footholds
@@ -195,3 +196,25 @@ def test_patches_hold_the_stairs_ahead_of_a_turned_robot():
         heights = env.task.seen.patches.heights.view(33, 21) + state.base_pos_w[0, 2]
     assert heights[:24].abs().max() < 1e-6  # up to 0.35 m ahead: the platform, which ends 0.38 m ahead
     np.testing.assert_allclose(heights[24:28], 0.1, atol=1e-6)
+
+
+def footing_of(ground, predicted=(0.4, 0.1), command=(0.5, 0)):
+    """The nine values, in metres, for a foot 0.75 m under the base on ground given as a function of x and y."""
+    state, centres = torch.zeros(1, 12), torch.tensor([[predicted]])
+    state[0, 8], state[0, 9:11] = -1, torch.tensor(command)
+    body = Body(state, state, torch.tensor([[[0, 0, -0.75]] * 2]), torch.zeros(1))
+    patches = PatchSampler(SEARCH, (49, 33))(lambda x, y: ground(x, y) - 0.75, centres)
+    return (Footing(0.05)(patches, centres, body)[0] / torch.tensor([8, 8, 8, 8, 5, 5, 0.5, 0.5, 0.5])).tolist()
+
+
+def test_the_footing_by_hand():
+    def gap(depth):  # from 0.38 to 0.58 m ahead
+        return lambda x, y: torch.where((x > 0.38) & (x < 0.58), depth, 0.0)
+
+    assert footing_of(lambda x, y: 0 * x + 0.125) == pytest.approx([0, 0, 0, 0, 0.125, 0.125, 0, 0, 0], abs=1e-3)
+    # The sole's 5 cells weigh 3, 5, 5, 5, 3: at the prediction, 13 of 21 are over the gap.
+    assert footing_of(gap(-2.0)) == pytest.approx([-0.15, 0, 0.3, 0, 0, 0, 0, 0, 6 * 13 / 21], abs=1e-3)
+    assert footing_of(gap(torch.nan))[::8] == pytest.approx([-0.15, 2 * 13 / 21], abs=1e-3)
+    assert footing_of(gap(-2.0), command=(-0.5, 0))[:4] == pytest.approx([-0.15, 0, -0.15, 0], abs=1e-3)
+    beside_a_kerb = footing_of(lambda x, y: (y > 0.13) * 0.2)
+    assert beside_a_kerb[:2] == pytest.approx([0, -0.05]) and beside_a_kerb[8] > 1.5

@@ -4,10 +4,13 @@ import pytest
 import torch
 from helpers import without_meshes
 
+from watchstep import Config
 from watchstep.config import RobotConfig
 from watchstep.robot import g1
+from watchstep.robot.drive import Drive
 from watchstep.robot.kinematics import Legs
 from watchstep.robot.mjcf import g1_spec
+from watchstep.robot.pilot import hold_course
 
 FULL = RobotConfig(body="full")
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
@@ -81,3 +84,37 @@ def test_paper_gains():
     knee = g1.JOINT_NAMES.index("right_knee_joint")
     assert g1.MOTORS["paper"].stiffness[knee] == pytest.approx(99.1, abs=0.01)
     assert g1.MOTORS["paper"].damping[knee] == pytest.approx(6.309, abs=0.001)
+
+
+def test_the_clock_follows_the_pace_and_waits_at_a_stand_unless_the_robot_is_falling():
+    drive, walk, rest = Drive(Config()), torch.tensor([[0.5, 0, 0]]), torch.zeros(1, 3)
+
+    def later(tick, command, haste=0.0, velocity=rest):
+        return drive.advance(torch.tensor([tick]), command, torch.full((1, 13), haste), velocity).item()
+
+    assert [later(3.0, walk), later(3.0, walk, 1.0), later(39.5, walk)] == pytest.approx([4, 3 + np.e**0.5, 0.5])
+    assert [later(19.5, rest), later(20.0, rest), later(39.5, rest), later(20.0, rest, velocity=walk)] == [
+        20,
+        20,
+        0,
+        21,
+    ]
+
+
+def test_shortening_a_leg_lifts_its_foot_straight_up():
+    drive, action = Drive(Config()), torch.zeros(2, 12)
+    action[1, 3] = 0.5
+    before, after = Legs()(drive.joint_targets(action, torch.zeros(2)))[:, 0, 0]
+    assert (after - before).tolist() == pytest.approx([0, 0, 0.045], abs=0.012)
+
+
+def test_the_pilot_brings_a_veering_robot_back_to_its_line_but_makes_up_no_lost_ground():
+    command, strayed, position, yaw = torch.tensor([[0.8, 0, 0]]), torch.zeros(1, 3), np.zeros(2), 0.0
+    followed = command
+    for _ in range(500):  # it is too slow, slips to the left, and turns left
+        (vx, vy, yaw_rate) = done = followed[0] * 0.8 + torch.tensor([0, 0.05, 0.05])
+        position += 0.02 * np.array([vx * np.cos(yaw) - vy * np.sin(yaw), vx * np.sin(yaw) + vy * np.cos(yaw)])
+        yaw += 0.02 * yaw_rate.item()
+        followed, strayed = hold_course(command, done[None, :2], done[None, 2], strayed, gain=1.0)
+    assert position[0] == pytest.approx(6.4, abs=0.05) and abs(position[1]) < 0.2  # left alone, it would be 2 m off
+    assert not any(part.any() for part in hold_course(0 * command, done[None, :2], done[None, 2], strayed, gain=1.0))

@@ -16,6 +16,7 @@ from watchstep.task.curriculum import Course, Curriculum
 from watchstep.task.rewards import TERMS
 from watchstep.task.state import Dice
 from watchstep.task.task import Task
+from watchstep.terrain import shapes
 from watchstep.terrain.benchmarks import corridor_tile
 from watchstep.terrain.catalog import TERRAINS
 from watchstep.training import start_learner
@@ -62,7 +63,7 @@ def test_the_tasks_phases_stay_on_their_device_and_read_nothing_back(config, mon
     task = Task(config, Observer(config), Curriculum(config), seed=0, device="meta")
     state = task.reset(task.fell)
     task.observe(state)
-    task.act(torch.zeros(8, task.drive.actions, device="meta"))
+    task.act(torch.zeros(8, task.drive.outputs, device="meta"))
     outputs = [*task.judge(state), task.reward()[0], task.disturbances.push(), *task.reset(task.fell)]
     outputs += [*task.observe(state).values(), *task.footstep_frame().values()]
     assert {(output.device.type, len(output)) for output in outputs} == {("meta", 8)}
@@ -74,7 +75,7 @@ def test_rewards_and_observations_are_finite_over_a_gap_at_a_wall_and_off_the_ti
         state = stand(env)
         state.base_pos_w[:, :2] = torch.tensor([[1.15, 0], [0, 0.4], [30.0, 0]])
         assert all(values.isfinite().all() for values in place(env, state).values())
-        assert env.step(torch.zeros(3, 12))[3]["report"]["reward_terms"].isfinite().all()
+        assert env.step(torch.zeros(3, 13))[3]["report"]["reward_terms"].isfinite().all()
 
 
 def test_the_papers_rewards_by_hand():
@@ -93,6 +94,28 @@ def test_the_papers_rewards_by_hand():
                 "action_rate": -0.0029, "waist_deviation": -0.1, "arm_deviation": -0.03, "stand_pose": 0}  # fmt: skip
     assert {name: terms[name] for name in expected} == pytest.approx(expected, abs=1e-6)
     assert total.item() == pytest.approx(sum(terms.values()) * 0.02, abs=1e-6)
+
+
+def test_on_stairs_the_rewards_ask_for_no_more_than_a_sensible_speed():
+    tiles = [shapes.stairs(10, 0.2, 0.2), shapes.stairs(10, -0.2, 0.2), shapes.moat(10, 0, 1.2, 2), FLAT]
+    with calm_env(tiles, 8) as env:
+        state = stand(env, [[2.1, 0]] * 8)
+        env.task.commands.hold(torch.tensor([[1.0, 0, 0]] * 4 + [[-1.0, 0, 0], [0.3, 0, 0]] * 2))
+        env.task.observe(state)
+        for _ in range(60):
+            env.task.judge(state)
+    np.testing.assert_allclose(env.task.goal[:6, 0], [0.56, 0.56, 1, 1, -0.28, 0.3], atol=1e-3)
+
+
+def test_some_robots_get_a_real_mappers_faults_and_the_critic_none():
+    with calm_env([make_tile("stairs_up", 0.5)], 400, noise={"faulty_every": 4}, perception="hm") as env:
+        critic = place(env, stand(env, [[0.613, 0.21]] * 400))["critic"]
+        heights = env.task.seen.patches.heights[:, 0]
+    error = (heights - heights[1]).view(100, 4, -1)
+    assert not error[:, 1:].any() and (critic == critic[0]).all()
+    typical = error[:, 0].abs().nanmedian(1).values
+    assert 0.005 < typical.nanmedian() < 0.025 and (error[:, 0].abs() > 0.12).any(1).float().mean() > 0.5
+    assert 0.3 < (error[:, 0].isnan().float().mean(1) > 0.02).float().mean() < 0.6
 
 
 def test_the_assist_fades_from_half_the_weight_to_nothing_at_level_four():

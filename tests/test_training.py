@@ -217,6 +217,16 @@ def test_a_missing_gpu_or_isaac_lab_is_refused_before_any_work(tmp_path, monkeyp
     assert not (tmp_path / "run").exists()
 
 
+def test_the_learner_settles_between_a_fifth_of_the_way_and_the_end():
+    with start_learner(TINY.override({"ppo.settle_by": 1000})) as learner:
+        schedule = []
+        for learner.env_steps in (200, 600, 5000):
+            learner._settle()
+            schedule.append([learner.desired_kl, learner.entropy_coef, learner.gamma, learner.fall_cost])
+    half_way = [0.03 / 10**0.5, 0.0025, 1 - 0.02 / 2**0.5, 2]
+    np.testing.assert_allclose(schedule, [[0.03, 0.005, 0.98, 0], half_way, [0.003, 0, 0.99, 4]])
+
+
 def poison_reward(learner, monkeypatch):
     monkeypatch.setitem(TERMS, "slip", lambda task: torch.full((task.robots,), torch.nan))
 
@@ -266,6 +276,13 @@ def test_an_existing_run_is_never_overwritten(tmp_path, tiny_run):
         train(folder, resume=True, seed=1)
     assert train(folder, None, resume=True).iteration == 8
     assert {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"} == before
+
+
+def test_checkpoints_that_isaac_lab_saved_are_not_pruned(tmp_path, tiny_run):
+    folder = shutil.copytree(tiny_run.folder, tmp_path / "run")
+    torch.save(final_state(folder), folder / "model_1.pt")
+    train(folder, resume=True, steps=12 * ITERATION, checkpoint_every_s=0)
+    assert [path.stem for path in runs.checkpoints(folder)] == ["model_1", "model_10", "model_11", "model_12"]
 
 
 def test_two_trainings_cannot_share_a_folder(tmp_path):

@@ -241,11 +241,11 @@ def _map(args: argparse.Namespace) -> None:
         print(f"{float(ground.height(*args.at)):.6g}")
         return
 
-    from watchstep.viz.elevation import draw_map
+    from watchstep.deploy.picture import draw_map
 
     path = Path(args.out or f"outputs/{Path(args.file).resolve().stem}.png").expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draw_map(ground).savefig(path, dpi=130)
+    draw_map(ground).savefig(path, dpi=130, bbox_inches="tight")
     print("{}: x from {:.2f} to {:.2f} m, y from {:.2f} to {:.2f} m".format(path, *ground.bounds))
 
 
@@ -293,6 +293,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, TrainingError, OSError) as error:
         print(f"watchstep: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:  # on the robot's computer
+        print(f"watchstep: this command needs {error.name}, which is not installed.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("watchstep: interrupted. Any training under way was saved.", file=sys.stderr)
         return 130

@@ -44,11 +44,16 @@ class RobotConfig(Settings):
     motors: Literal["lab", "paper"] = "lab"  # default pose, gains and action scale: see robot/g1.py
     substeps: Annotated[int, Within(2, 40)] = 2  # physics steps per control step
     step_lift: Share = 0.5  # radians by which the gait clock itself bends the swinging knee; the action adds to it
+    actions: Literal["leg", "joint"] = "leg"  # leg: they swing, spread and shorten a whole leg; see robot/drive.py
+    pace: Share = 0.5  # one more action runs the gait clock exp(pace x action) times as fast; 0 for none
+    catch_speed: Speed = 0.25  # told to stand, it steps while it moves faster than this; 0 for never
+    hold_course: Size = 1.0  # the gain, per second, of robot/pilot.py; 0 for none. Training does not use it
+    legs_collide: bool = True  # with each other, on the lab body
 
 
 @dataclass(frozen=True)
 class TerrainConfig(Settings):
-    kinds: tuple[str, ...] = ("train",)  # names from terrain/catalog.py; "train" is the paper's mix
+    kinds: tuple[str, ...] = ("lab",)  # names from terrain/catalog.py; "lab" is our mix, and "train" the paper's
     variants: Annotated[int, Within(1, 8)] = 2  # random tiles per kind and level
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4
@@ -102,6 +107,7 @@ class RewardConfig(Settings):
     waist_deviation: Weight = 0.0
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
+    pace: Weight = -0.3
     torque: Weight = 0.0
     acceleration: Weight = 0.0
     slip: Weight = -0.3
@@ -112,6 +118,7 @@ class RewardConfig(Settings):
     termination: Weight = 0.0
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8
+    steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # so that falling never beats carrying on
 
 
@@ -127,6 +134,7 @@ class NoiseConfig(Settings):
     heights: Size = 0.01
     map_drift: Size = 0.015  # in x, y and z, drawn once per episode
     unknown_cells: Share = 0.04  # each episode loses up to this share of the cells
+    faulty_every: Annotated[int, Within(0, 64)] = 4  # every so-manyth robot has the faults of task/mapper.py; 0: none
 
 
 @dataclass(frozen=True)
@@ -150,6 +158,7 @@ class ObservationConfig(Settings):
     resolution: Annotated[float, Within(0.01, 0.5)] = 0.05
     map_cells: tuple[Cells, Cells] = (49, 33)
     patch_cells: tuple[Cells, Cells] = (7, 7)
+    footing: bool = True  # whether the actor is told of the best spots near each prediction: perception/footing.py
     critic_cells: tuple[Cells, Cells] = (9, 7)
     critic_resolution: Annotated[float, Within(0.01, 0.5)] = 0.15
 
@@ -181,6 +190,9 @@ class PpoConfig(Settings):
     lam: Share = 0.9
     clip: Share = 0.2
     entropy: Share = 0.005
+    settle_by: Annotated[int, Within(0, 10**12)] = 12_000_000  # steps; see `Learner._settle`. 0 for never
+    fall_cost: Size = 4.0  # once settled
+    clip_value: bool = False
     initial_std: Annotated[float, Within(0.01, 10)] = 0.5
     optimizer: Literal["muon", "adam"] = "muon"
     mirror_augmentation: bool = False
@@ -258,12 +270,12 @@ class Config(Settings):
         return cls().override(PRESETS[key])
 
     @classmethod
-    def load(cls, path: str | Path, preset: str | None = None) -> Config:
-        """Read a YAML file. What it leaves out comes from `preset`, else from its own `preset:` line, else `lab`."""
+    def load(cls, path: str | Path, preset: str | None = None, base: Config | None = None) -> Config:
+        """Read a YAML file. What it leaves out comes from `base`, `preset`, its own `preset:` line or else `lab`."""
         changes = read_yaml(Path(path).expanduser())
         named = changes.pop("preset", "lab")
         try:
-            return cls.from_preset(preset or named).override(changes)
+            return (base or cls.from_preset(preset or named)).override(changes)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
@@ -276,8 +288,9 @@ NO_REWARDS = {name: 0.0 for name, hint in RewardConfig.__annotations__.items() i
 # fmt: off
 PAPER: dict[str, Any] = {
     "steps": 8192 * 24 * 40_000,
-    "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4, "step_lift": 0.0},
-    "terrain": {"warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
+    "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4, "step_lift": 0.0,
+              "actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0},
+    "terrain": {"kinds": ("train",), "warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
     "commands": {"hold_s": 10.0, "stand": 0.02, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
     "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0, "hole_depth": 100.0},
     "rewards": NO_REWARDS | {
@@ -285,24 +298,25 @@ PAPER: dict[str, Any] = {
         "vertical_velocity": -0.5, "roll_pitch_rate": -0.05, "torque": -1e-5, "acceleration": -2.5e-8,
         "action_rate": -0.01, "hip_deviation": -1.0, "waist_deviation": -1.0, "arm_deviation": -0.1,
         "body_contact": -1.0, "termination": -20.0,
-        "velocity_width": 0.25, "yaw_rate_width": 0.25, "floor_at_zero": False,
+        "velocity_width": 0.25, "yaw_rate_width": 0.25, "steep_speed": 0.0, "floor_at_zero": False,
     },
     "noise": {
         "lin_vel": 0.15, "gravity": 0.05, "joint_vel": 1.5, "heights": 0.1, "map_drift": 0.05, "unknown_cells": 0.0,
+        "faulty_every": 0,
     },
     "randomisation": {
         "friction": (0.3, 1.6), "link_mass": 0.2, "torso_mass": 0.0, "torso_com": 0.05, "leg_gains": 0.05,
         "max_delay": 0.0, "push_speed": 0.5, "push_every_s": 4.0, "steady_force": 7.0, "assist": 0.5,
     },
     "observation": {
-        "gait_period": 0.0, "encoding": "base", "map_cells": (33, 21),
+        "gait_period": 0.0, "encoding": "base", "map_cells": (33, 21), "footing": False,
         "critic_cells": (33, 21), "critic_resolution": 0.05,
     },
     "fpm": {"refit_every": 500, "samples": 500_000, "cosine_decay": False, "noise_free": True},
     "ppo": {
         "robots": 8192, "rollout_steps": 24, "hidden": (512, 256, 128), "epochs": 5, "desired_kl": 0.01,
         "gamma": 0.99, "lam": 0.95, "entropy": 0.005, "initial_std": 1.0, "activation": "elu", "optimizer": "adam",
-        "mirror_augmentation": True,
+        "mirror_augmentation": True, "settle_by": 0, "clip_value": True,
     },
 }
 # fmt: on

@@ -93,7 +93,7 @@ def plan(
     saved = runs.read_checkpoint(found[-1]) if found else None
     stored = Config().override(saved["config"]) if saved else None
     if config is None and (folder / "config.yaml").exists():
-        config = Config.load(folder / "config.yaml")
+        config = Config.load(folder / "config.yaml", base=stored)
     config = (config or stored or Config()).override(overrides or {})
     views.method(config.perception)
     require_host(config.sim)

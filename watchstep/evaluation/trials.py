@@ -72,7 +72,8 @@ def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False,
         task = env.task
         start, live = task.age.new_tensor(trials.start), torch.ones_like(task.fell)
         env.physics.place(live, task.standing(start[:, :2], start[:, 2]))
-        task.commands.hold(torch.tensor(trials.command))
+        task.commands.hold(command := start.new_tensor(trials.command))
+        strayed = torch.zeros_like(command)
         seen = env.observe()["policy"]
         path, fell_at = [start[:, :2]], torch.full_like(task.age, torch.nan, dtype=torch.float64)
         frames, predicted = [], []
@@ -89,6 +90,10 @@ def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False,
             if not live.any():
                 break
             env.physics.keep_awake(live)
+            if run.policy.hold_course:  # as the exported file does
+                now = task.now
+                steered, strayed = run.policy.steer(command, now.lin_vel_b, now.state.ang_vel_b, now.gravity_b, strayed)
+                task.commands.hold(steered)
             seen = env.observe(moved=False)["policy"]
     motion = Motion(torch.stack(path).double().numpy(force=True), fell_at.numpy(force=True))
     if not record:

@@ -78,6 +78,7 @@ class Learner(TaskPPO):
     def act(self, obs: TensorDict) -> Tensor:
         if not self.reports:
             self.started = time.perf_counter()
+            self._settle()
         return super().act(obs)
 
     def process_env_step(self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]) -> None:
@@ -86,7 +87,7 @@ class Learner(TaskPPO):
         lengths = (report["age"] - self.head_start) * done
         self.reports.append(report | {"reward": rewards.mean(), "done": done, "lengths": lengths, "seen": seen})
         self.head_start = self.head_start * ~done
-        super().process_env_step(obs, rewards, dones, extras)
+        super().process_env_step(obs, rewards - self.fall_cost * report["fell"].to(rewards), dones, extras)
 
     def update(self) -> dict[str, float]:
         """Check the rollout, learn from it, and return the iteration's row of metrics."""
@@ -113,6 +114,17 @@ class Learner(TaskPPO):
             **{f"level/{name}": level for name, level in self._levels().items()},
             **{f"reward/{n}": v for n, v in zip(self.task.terms, steps["reward_terms"].mean(0).tolist(), strict=True)},
         }
+
+    def _settle(self) -> None:
+        """Once the robot walks, noise in the gradient and in the actions holds it back, and so does recklessness.
+
+        So from a fifth of `ppo.settle_by` until then, the KL target falls to a tenth and the entropy bonus to nothing,
+        while the horizon doubles and a fall comes to cost `ppo.fall_cost`.
+        """
+        ppo = self.config.ppo
+        settled = min(max((self.env_steps / ppo.settle_by - 0.2) / 0.8, 0), 1) if ppo.settle_by else 0
+        self.desired_kl, self.entropy_coef = ppo.desired_kl * 0.1**settled, ppo.entropy * (1 - settled)
+        self.gamma, self.fall_cost = ppo.gamma + (1 - ppo.gamma) * (1 - 0.5**settled), ppo.fall_cost * settled
 
     def _check(self, steps: dict[str, Tensor]) -> None:
         """Name the first thing that went wrong in a rollout: all that came after it only follows from it."""

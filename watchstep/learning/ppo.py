@@ -67,7 +67,7 @@ class TaskPPO(CoTrainingPPO):
     """Co-training on our task, with the networks and the optimiser that its config names."""
 
     def __init__(self, task: Task, policy: Policy, observations: TensorDict, device: str = "cpu") -> None:
-        config, actions = task.config, task.drive.actions
+        config, actions = task.config, task.drive.outputs
         ppo, actor = config.ppo, policy.actor
         critic = Network("critic", observations["critic"].shape[1], 1, config)
         actor.bfloat16 = critic.bfloat16 = ppo.bfloat16 and has_bfloat16(device)
@@ -76,7 +76,7 @@ class TaskPPO(CoTrainingPPO):
             actor, critic, _Storage("rl", task.robots, ppo.rollout_steps, observations.to(dtype), [actions], device),
             num_learning_epochs=ppo.epochs, num_mini_batches=ppo.minibatches, clip_param=ppo.clip, gamma=ppo.gamma,
             lam=ppo.lam, entropy_coef=ppo.entropy, learning_rate=ppo.learning_rate, desired_kl=ppo.desired_kl,
-            device=device,
+            use_clipped_value_loss=ppo.clip_value, device=device,
             multi_gpu_cfg={"global_rank": ranks.rank(), "world_size": ranks.count()} if ranks.count() > 1 else None,
         )  # fmt: skip
         matrices = actor.hidden_matrices() + critic.hidden_matrices() if ppo.optimizer == "muon" else []

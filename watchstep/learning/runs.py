@@ -21,7 +21,15 @@ from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
 from watchstep.terrain.catalog import difficulty_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+BEFORE_VERSION_2: dict[str, dict[str, Any]] = {
+    "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
+    "rewards": {"pace": 0.0, "steep_speed": 0.0},
+    "noise": {"faulty_every": 0},
+    "observation": {"footing": False},
+    "ppo": {"settle_by": 0, "clip_value": True},
+}
+"""What the settings that version 2 added must be, for an older run to stay what it was."""
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
 MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
@@ -48,8 +56,14 @@ def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     write_atomically(folder / f"model_{content['iteration']}.pt", buffer.getbuffer())
-    for old in (*checkpoints(folder)[:-KEEP_CHECKPOINTS], *folder.glob(".model_*.partial")):
+    for old in (*filter(_is_ours, checkpoints(folder)[:-KEEP_CHECKPOINTS]), *folder.glob(".model_*.partial")):
         old.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether `save_checkpoint` wrote it, and not `isaaclab train`: torch notes the name of a file that it opens."""
+    with path.open("rb") as file:
+        return b"archive/" in file.read(64)
 
 
 def read_tensors(path: Path) -> Any:
@@ -77,6 +91,13 @@ def upgrade(content: Any, source: object = "The checkpoint") -> dict[str, Any]:
     check_format(source, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
     if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
         raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
+    if content["format_version"] == 1:
+        for group, values in BEFORE_VERSION_2.items():
+            content["config"][group] = content["config"].get(group, {}) | values
+        if "env" in content:
+            content["env"]["task"]["steepness"] = torch.zeros_like(content["head_start"])
+            content.setdefault("frames", [])
+        content["format_version"] = 2
     return content
 
 

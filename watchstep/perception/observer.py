@@ -10,21 +10,25 @@ from torch import Tensor, nn
 
 from watchstep.config import Config
 from watchstep.perception import encoding, views
+from watchstep.perception.footing import MIRROR_SIGNS, SEARCH, Footing
 from watchstep.perception.proprioception import Body, Proprioception, Readings
-from watchstep.perception.sampler import HeightSource, Patches, PatchSampler
+from watchstep.perception.sampler import HeightSource, Patches, PatchSampler, grid_offsets
 from watchstep.robot.drive import Drive
 from watchstep.robot.mirror import Mirror, mirror_points
 
 
 class Observation(NamedTuple):
-    actor: Tensor  # [N, size]: proprioception, then the patches' xy, then their cells [K, channels, P]
+    actor: Tensor  # [N, size]: proprioception, the patches' xy, the footing, then the cells [K, channels, P]
     fpm_inputs: Tensor
     footholds: Tensor  # [N, K, 2], all that the method predicts; mirrored if the clock is in its second half
     patches: Patches | None  # likewise
+    footing: tuple[Tensor, ...] = ()  # the patches' xy and the footing, if the actor is told of it
 
 
 class Observer(nn.Module):
     """Readings and a map in, the actor's observation out. The caller keeps the clock and the last action."""
+
+    in_search: Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -37,6 +41,14 @@ class Observer(nn.Module):
         self.located = 0 if isinstance(self.view, views.WholeMap) else self.view.count
         self.cells = self.view.count * self.channels * self.sampler.offsets.shape[1]
         self.size = self.proprioception.size + 2 * self.located + self.cells
+        self.footing = None
+        if seen.footing and self.view.anticipates and self.located == 2:
+            self.footing, self.size = Footing(seen.resolution), self.size + 2 * len(MIRROR_SIGNS)
+            # Each cell is read once: first those searched, and then any others of the method's own patch.
+            own, cells = self.view.offsets().tolist(), grid_offsets(*SEARCH).tolist()
+            cells += [cell for cell in own if cell not in cells]
+            self.search = PatchSampler(torch.tensor(cells), seen.map_cells, seen.resolution)
+            self.register_buffer("in_search", torch.tensor([cells.index(cell) for cell in own]), persistent=False)
 
     def forward(
         self, readings: Readings, heights: Tensor | HeightSource, tick: Tensor, last_action: Tensor,
@@ -49,22 +61,27 @@ class Observer(nn.Module):
         if not self.view.count:
             return Observation(body.proprio, guide.state, footholds, None)
         centres = footholds[:, -self.view.count :]
-        patches, cells = self.look(self.sampler, heights, centres, body, tick)
+        patches = self.read(self.search if self.footing else self.sampler, heights, centres, tick)
         # The paper gives the actor the prediction itself. The snapped point says exactly where the cells are.
-        where = centres if self.encoding == "base" else 2 * patches.centres
-        actor = torch.cat([body.proprio, *([where.flatten(1)] if self.located else []), cells], dim=1)
-        return Observation(actor, guide.state, footholds, patches)
+        where = (centres if self.encoding == "base" else 2 * patches.centres).flatten(1)
+        told: tuple[Tensor, ...] = (where,) if self.located else ()
+        if self.footing:
+            searched = patches._replace(heights=patches.heights[..., : SEARCH[0] * SEARCH[1]])
+            told += (self.footing(searched, centres, body),)
+            own = self.in_search.expand(*patches.heights.shape[:2], -1)
+            patches = Patches(patches.centres, *(part.gather(2, own) for part in patches[1:]))
+        actor = torch.cat([body.proprio, *told, self.encode(patches, body)], dim=1)
+        return Observation(actor, guide.state, footholds, patches, told if self.footing else ())
 
-    def look(
-        self, sampler: PatchSampler, heights: Tensor | HeightSource, centres: Tensor, body: Body, tick: Tensor
-    ) -> tuple[Patches, Tensor]:
-        """Read patches, in the mirror when the clock says so, and encode them as rows."""
-        source = sampler.source(heights) if isinstance(heights, Tensor) else heights
-        side = self.side(tick)
-        patches = sampler(lambda x, y: source(x, y * side), centres)
+    def read(self, sampler: PatchSampler, heights: Tensor | HeightSource, centres: Tensor, tick: Tensor) -> Patches:
+        """Read patches, in the mirror when the clock says so."""
+        source, side = sampler.source(heights) if isinstance(heights, Tensor) else heights, self.side(tick)
+        return sampler(lambda x, y: source(x, y * side), centres)
+
+    def encode(self, patches: Patches, body: Body) -> Tensor:
         if self.encoding == "base":
-            return patches, encoding.from_base(patches).flatten(1)
-        return patches, encoding.from_foot(patches, body.lower_foot_height()).flatten(1)
+            return encoding.from_base(patches).flatten(1)
+        return encoding.from_foot(patches, body.lower_foot_height()).flatten(1)
 
     def side(self, tick: Tensor) -> Tensor:
         """The factor [N, 1] between y as the networks see it and the true y."""
@@ -78,7 +95,12 @@ class Observer(nn.Module):
     def mirror(self) -> Mirror:
         """The exchange of left and right in `Observation.actor`, for a policy without a clock."""
         cells = mirror_cells(self.sampler, self.view.count, self.channels)
-        return Mirror(self.proprioception.mirror_unclocked.part, mirror_points(self.located, [1, -1]), cells)
+        told = self.mirror_footing() or [mirror_points(self.located, [1, -1])]
+        return Mirror(self.proprioception.mirror_unclocked.part, *told, cells)
+
+    def mirror_footing(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The `Mirror` parts for `Observation.footing`."""
+        return [mirror_points(2, [1, -1]), mirror_points(2, MIRROR_SIGNS)] if self.footing else []
 
 
 def mirror_cells(sampler: PatchSampler, patches: int, channels: int) -> tuple[np.ndarray, int]:

@@ -43,21 +43,22 @@ class Body(NamedTuple):
 
     def feet_h(self) -> Tensor:
         """The xy [N, 2, 2] of the feet in the heading frame."""
-        return self._level(self.feet_b)
+        return level(self.feet_b, self._down())
 
     def velocity_h(self) -> Tensor:
         """The base's velocity [N, 2] in the heading frame."""
-        return self._level(self.state[:, None, :3])[:, 0]
+        return level(self.state[:, None, :3], self._down())[:, 0]
 
     def _down(self) -> Tensor:
         return nn.functional.normalize(self.state[:, 6:9], dim=-1)
 
-    def _level(self, vectors_b: Tensor) -> Tensor:
-        """Undo roll and pitch. The heading frame's y axis is level and square to the base's x axis."""
-        gx, gy, gz = self._down()[:, None].unbind(-1)
-        x, y, z = vectors_b.unbind(-1)
-        cos_pitch = (gy * gy + gz * gz + 1e-9).sqrt()
-        return torch.stack([x * cos_pitch - gx * (y * gy + z * gz) / cos_pitch, (z * gy - y * gz) / cos_pitch], dim=-1)
+
+def level(vectors_b: Tensor, down: Tensor) -> Tensor:
+    """The xy in the heading frame of vectors [N, P, 3]. Its y axis is level and square to the base's x axis."""
+    gx, gy, gz = down[:, None].unbind(-1)
+    x, y, z = vectors_b.unbind(-1)
+    cos_pitch = (gy * gy + gz * gz + 1e-9).sqrt()
+    return torch.stack([x * cos_pitch - gx * (y * gy + z * gz) / cos_pitch, (z * gy - y * gz) / cos_pitch], dim=-1)
 
 
 class Proprioception(nn.Module):

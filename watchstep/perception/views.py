@@ -31,6 +31,8 @@ class View(nn.Module):
 
     count = 2
     """How many patches: one per foot, left then right, or one, or none."""
+    anticipates = True
+    """Whether two patches lie where the feet are expected to land, so that the footing there is worth a look."""
     fpm: FootholdModel | None
 
     def __init__(self, config: Config, inputs: int, encoder: Encoder = "mlp") -> None:
@@ -68,6 +70,8 @@ class Raibert(View):
 
 class Rings(View):
     """Rings of points around where each foot is now."""
+
+    anticipates = False
 
     def offsets(self) -> Tensor:
         angles = torch.cat([torch.arange(points) * 2 * math.pi / points for points in RINGS.values()]).double()

@@ -1,13 +1,15 @@
 perception: fpm
-steps: 24000000
+steps: 48000000
 seed: 0
-threads: 1
+threads: 0
 sim: mujoco
+device: auto
 checkpoint_every_s: 30.0
-robot: {body: lab, driven: legs, motors: lab, substeps: 2, step_lift: 0.5}
+robot: {body: lab, driven: legs, motors: lab, substeps: 2, step_lift: 0.5, actions: leg, pace: 0.5, catch_speed: 0.25,
+  hold_course: 1.0, legs_collide: true}
 terrain:
-  kinds: [train]
-  variants: 2
+  kinds: [lab]
+  variants: 4
   warmup_levels: 4
   promote_distance: 2.4
   promote_after_fall: false
@@ -17,14 +19,14 @@ terrain:
   black_is_unknown: false
 commands: {max_vx: 1.0, max_vy: 0.5, max_yaw_rate: 1.0, heading_gain: 0.5, hold_s: 7.0, stand: 0.08, turn: 0.06,
   forward: 0.25, hurry: 0.75, hurry_speed: 0.48}
-episode: {length_s: 10.0, max_tilt: 0.925, min_height: 0.45, hole_depth: 0.15}
+episode: {length_s: 10.0, max_tilt: 0.8, min_height: 0.45, hole_depth: 0.15}
 rewards: {track_velocity: 2.0, track_yaw_rate: 0.7, progress: 1.5, turning: 2.0, stand_pose: 0.8, upright: 0.0,
   gait: 0.5, clearance: 0.8, tilt: -4.0, roll_pitch_rate: -0.03, vertical_velocity: 0.0, crouch: -20.0,
-  hip_twist: -1.0, hip_deviation: 0.0, waist_deviation: 0.0, arm_deviation: 0.0, action_rate: -0.02, torque: 0.0,
-  acceleration: 0.0, slip: -0.3, overhang: -1.0, stumble: -0.5, feet_close: -5.0, body_contact: 0.0, termination: 0.0,
-  velocity_width: 0.2, yaw_rate_width: 0.8, floor_at_zero: true}
+  hip_twist: -1.0, hip_deviation: 0.0, waist_deviation: 0.0, arm_deviation: 0.0, action_rate: -0.02, pace: -0.3,
+  torque: 0.0, acceleration: 0.0, slip: -0.3, overhang: -1.0, stumble: -0.5, feet_close: -5.0, body_contact: 0.0,
+  termination: 0.0, velocity_width: 0.2, yaw_rate_width: 0.8, steep_speed: 0.56, floor_at_zero: true}
 noise: {lin_vel: 0.1, ang_vel: 0.2, gravity: 0.03, joint_pos: 0.01, joint_vel: 1.0, heights: 0.01, map_drift: 0.015,
-  unknown_cells: 0.04}
+  unknown_cells: 0.04, faulty_every: 4}
 randomisation:
   friction: [0.6, 1.1]
   link_mass: 0.0
@@ -42,10 +44,11 @@ observation:
   resolution: 0.05
   map_cells: [49, 33]
   patch_cells: [7, 7]
+  footing: true
   critic_cells: [9, 7]
   critic_resolution: 0.15
 fpm:
-  refit_every: 150
+  refit_every: 100
   samples: 50000
   hidden: [128, 128]
   learning_rate: 0.005
@@ -59,7 +62,7 @@ ppo:
   rollout_steps: 16
   hidden: [256, 128]
   activation: swish
-  epochs: 4
+  epochs: 3
   minibatches: 4
   learning_rate: 0.001
   desired_kl: 0.03
@@ -67,6 +70,9 @@ ppo:
   lam: 0.9
   clip: 0.2
   entropy: 0.005
+  settle_by: 32000000
+  fall_cost: 4.0
+  clip_value: false
   initial_std: 0.5
   optimizer: muon
   mirror_augmentation: false

@@ -74,9 +74,9 @@ def g1_spec(robot: RobotConfig) -> mujoco.MjSpec:
                 {"pos": start} if start == end else {"type": mujoco.mjtGeom.mjGEOM_CAPSULE, "fromto": [*start, *end]}
             )
             body.add_geom(name=f"{link.name}_{number}", size=[radius, 0, 0], contype=int(robot.body == "full"), **shape)
-    if robot.body == "full":
-        for side in SIDES:  # neighbours across a short link, whose shapes overlap
-            spec.add_exclude(bodyname1=f"{side}_knee_link", bodyname2=f"{side}_ankle_roll_link")
+    for side in SIDES:  # neighbours across a short link, whose shapes overlap
+        spec.add_exclude(bodyname1=f"{side}_knee_link", bodyname2=f"{side}_ankle_roll_link")
+        if robot.body == "full":
             spec.add_exclude(bodyname1=f"{side}_elbow_link", bodyname2=f"{side}_wrist_yaw_link")
             spec.add_exclude(bodyname1="pelvis", bodyname2=f"{side}_hip_yaw_link")
     return spec

@@ -49,7 +49,7 @@ class Host(VecEnv):
             task.config,
             task.device,
             task.robots,
-            task.drive.actions,
+            task.drive.outputs,
         )
         self.restart()
 

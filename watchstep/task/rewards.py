@@ -26,7 +26,7 @@ def term(function: Callable[[Task], Tensor]) -> Callable[[Task], Tensor]:
 
 @term
 def track_velocity(task: Task) -> Tensor:
-    error = (task.command[:, :2] - task.now.velocity_h).square().sum(1)
+    error = (task.goal - task.now.velocity_h).square().sum(1)
     return (-error / task.config.rewards.velocity_width).exp()
 
 
@@ -39,8 +39,8 @@ def track_yaw_rate(task: Task) -> Tensor:
 @term
 def progress(task: Task) -> Tensor:
     """Smoothed speed along the command, as a share of it. Without this, marching on the spot pays."""
-    asked = task.command[:, :2].square().sum(1)
-    share = 1 + (task.smooth_error[:, :2] * task.command[:, :2]).sum(1) / asked.clamp(min=0.01)
+    asked = task.goal.square().sum(1)
+    share = 1 + (task.smooth_error[:, :2] * task.goal).sum(1) / asked.clamp(min=0.01)
     return torch.where(asked < 0.01, 1.0, share.clamp(-1, 1))
 
 
@@ -128,6 +128,11 @@ def action_rate(task: Task) -> Tensor:
 
 
 @term
+def pace(task: Task) -> Tensor:
+    return task.haste.square()
+
+
+@term
 def torque(task: Task) -> Tensor:
     stiffness, damping, limit = task.motor_constants
     state = task.now.state
@@ -161,7 +166,7 @@ def stumble(task: Task) -> Tensor:
 
 @term
 def feet_close(task: Task) -> Tensor:
-    """Metres short of 16 cm between the feet, sideways. The lab body's legs could pass through each other."""
+    """Metres short of 16 cm between the feet, sideways."""
     return (0.16 - (task.now.feet_b[:, 0, 1] - task.now.feet_b[:, 1, 1])).clamp(min=0)
 
 

@@ -12,6 +12,7 @@ from watchstep.perception.observer import Observation, Observer, mirror_cells
 from watchstep.perception.proprioception import Readings
 from watchstep.perception.sampler import PatchSampler
 from watchstep.robot.mirror import Mirror, mirror_points
+from watchstep.task.mapper import FaultyMapper
 from watchstep.task.state import Dice
 
 if TYPE_CHECKING:
@@ -21,12 +22,16 @@ SOLE_MIRROR = [5, 7, 6, 9, 8, 0, 2, 1, 4, 3]  # SOLE_POINTS of the other foot, i
 
 
 class Senses(nn.Module):
-    """Whatever the method, the critic sees the true state, the soles, the filters behind the rewards, and a map."""
+    """Whatever the method, the critic sees the true state, the soles, the filters behind the rewards, and a map.
 
-    def __init__(self, config: Config, observer: Observer, dice: Dice) -> None:
+    Where the actor is told of the footing, so is the critic.
+    """
+
+    def __init__(self, config: Config, observer: Observer, robots: int, dice: Dice) -> None:
         super().__init__()
         self.config, self.observer, self.dice = config, observer, dice
         seen, noise, joints = config.observation, config.noise, observer.drive.actions
+        self.mapper = FaultyMapper(noise, robots, dice) if noise.faulty_every else None
         self.critic_map = PatchSampler(seen.critic_cells, seen.critic_cells, seen.critic_resolution)
         self.mirror_hidden = Mirror(mirror_points(2, [1]), (SOLE_MIRROR, 1), (range(3), [1, -1, -1]))
         widths = [noise.lin_vel, noise.ang_vel, noise.gravity, 0, noise.joint_pos, noise.joint_vel]
@@ -50,6 +55,8 @@ class Senses(nn.Module):
 
         def noisy_map(x_h: Tensor, y_h: Tensor) -> Tensor:
             heights, draw = now.map_heights(x_h, y_h, disturbances.map_drift), self.dice.share(*x_h.shape)
+            if self.mapper:
+                self.mapper.corrupt(heights, now, x_h, y_h, disturbances.map_drift)
             heights.add_(2 * draw - 1, alpha=self.config.noise.heights)
             if self.config.noise.unknown_cells:
                 heights.masked_fill_(draw < disturbances.unknown_share[:, None], torch.nan)
@@ -61,10 +68,17 @@ class Senses(nn.Module):
             return seen, None
         hidden = torch.cat([now.contact, 4 * now.sole_gap.flatten(1).clamp(-0.25, 0.25), 4 * task.smooth_error], dim=1)
         hidden = self.mirror_hidden(hidden, observer.drive.mirrored(tick))
-        cells = observer.look(self.critic_map, now.map_heights, command.new_zeros(len(command), 1, 2), body, tick)[1]
-        return seen, torch.cat([body.proprio, hidden, cells], dim=1)
+        cells = observer.encode(
+            observer.read(self.critic_map, now.map_heights, command.new_zeros(len(command), 1, 2), tick), body
+        )
+        return seen, torch.cat([body.proprio, hidden, cells, *seen.footing], dim=1)
 
     def critic_mirror(self) -> Mirror:
         """The exchange of left and right in the critic's observation, for a policy without a clock."""
         cells = mirror_cells(self.critic_map, 1, self.observer.channels)
-        return Mirror(self.observer.proprioception.mirror_unclocked.part, self.mirror_hidden.part, cells)
+        return Mirror(
+            self.observer.proprioception.mirror_unclocked.part,
+            self.mirror_hidden.part,
+            cells,
+            *self.observer.mirror_footing(),
+        )

@@ -30,6 +30,8 @@ from watchstep.terrain.tile import MARGIN
 
 EXPLODED = 1e3
 """A position or velocity past this, like one that is not finite, means that the physics has blown up."""
+SPAN = (-0.2, 0.4)
+"""The slope along the command is taken between these distances from the base."""
 
 
 class Task(Buffers):
@@ -39,6 +41,7 @@ class Task(Buffers):
     tick: Tensor  # the gait clock
     age: Tensor  # control steps since the reset
     smooth_error: Tensor  # velocity minus command, low-pass filtered
+    steepness: Tensor  # likewise
     reach: Tensor
     covered: Tensor
     commanded: Tensor
@@ -53,11 +56,11 @@ class Task(Buffers):
         self.variation = draw_variation(config, self.robots, self.dice)
         self.commands = Commands(config.commands, self.robots, self.dice)
         self.disturbances = Disturbances(config, self.robots, self.dice)
-        self.senses, self.legs = Senses(config, observer, self.dice), Legs(SOLE_POINTS)
+        self.senses, self.legs = Senses(config, observer, self.robots, self.dice), Legs(SOLE_POINTS)
         self.observer, self.drive = observer, observer.drive
         self.device = device
         self.add(self.robots, device, action=[self.drive.actions], smooth_error=[3])
-        self.add(self.robots, device, tick=[], age=[], reach=[], covered=[], commanded=[])
+        self.add(self.robots, device, tick=[], age=[], steepness=[], reach=[], covered=[], commanded=[])
         self.to(device)
         course.atlas.to(device)
         motors = g1.MOTORS[config.robot.motors]
@@ -67,6 +70,7 @@ class Task(Buffers):
         self.start_height = standing_height(motors.default_pos) + 0.005
         across = torch.tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
         self.stance = torch.cartesian_prod(torch.linspace(-0.09, 0.18, 7), across).T.to(device)  # under the feet
+        self.span = self.tick.new_tensor(SPAN)
         self.smoothing = self.tick.new_tensor([0.1, 0.1, 0.04])
         self.max_age = round(config.episode.length_s / STEP_DT)
         self.terms = [name for name in TERMS if getattr(config.rewards, name)]
@@ -80,7 +84,8 @@ class Task(Buffers):
     def act(self, action: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
         self.previous_action, self.action = self.action, self.drive.unmirror(action, self.tick)
-        self.tick = self.drive.advance(self.tick, self.command)
+        self.tick = self.drive.advance(self.tick, self.command, action, self.now.lin_vel_b)
+        self.haste = self.drive.haste(action)
         self.targets = self.drive.joint_targets(self.action, self.tick)
         return self.targets
 
@@ -94,15 +99,32 @@ class Task(Buffers):
         self.age += 1
         self.commands.steps_left -= 1
         yaw_rate = -(state.ang_vel_b * now.gravity_b).sum(1, keepdim=True)
-        self.smooth_error.lerp_(torch.cat([now.velocity_h, yaw_rate], dim=1) - self.command, self.smoothing)
-        speed = self.command[:, :2].norm(dim=1)
-        self.commanded += speed * STEP_DT
-        self.covered += (now.velocity_h * self.command[:, :2]).sum(1) / speed.clamp(min=1e-6) * STEP_DT
+        speed = self.command[:, :2].norm(dim=1, keepdim=True)
+        direction = self.command[:, :2] / speed.clamp(min=1e-6)
+        self.goal = (
+            direction * self._sensible(speed, direction) if self.config.rewards.steep_speed else self.command[:, :2]
+        )
+        self.smooth_error.lerp_(
+            torch.cat([now.velocity_h - self.goal, yaw_rate - self.command[:, 2:]], 1), self.smoothing
+        )
+        self.commanded += self.goal.norm(dim=1) * STEP_DT
+        self.covered += (now.velocity_h * direction).sum(1) * STEP_DT
         self.reach = torch.maximum(self.reach, state.base_pos_w[:, :2].norm(dim=1))
         toppled = (now.gravity_b[:, 2] > -math.cos(episode.max_tilt)) | (now.pelvis_height < episode.min_height)
         self.fell = toppled | (now.lower_foot < now.atlas.rim[now.tile] - episode.hole_depth) | self.exploded
         left_tile = state.base_pos_w[:, :2].abs().amax(1) > now.atlas.extent / 2 - MARGIN
         return self.fell, ~self.fell & (left_tile | (self.age >= self.max_age))
+
+    def _sensible(self, speed: Tensor, direction: Tensor) -> Tensor:
+        """The speed [N, 1] that the rewards ask for. Hurrying on stairs pays for a moment, and ends in a fall."""
+        now = self.now
+        along = (
+            now.map_heights(direction[:, :1] * self.span, direction[:, 1:] * self.span) + now.state.base_pos_w[:, 2:]
+        )
+        ground = along.nan_to_num().maximum(now.atlas.rim[now.tile, None])  # a hole is not a slope
+        self.steepness.lerp_((ground[:, 1] - ground[:, 0]).abs() / (SPAN[1] - SPAN[0]), 0.1)
+        on_stairs = self.config.rewards.steep_speed * (0.75 + 0.25 * direction[:, :1])
+        return torch.minimum(speed, on_stairs * ((self.steepness[:, None] - 0.1) / 0.5).clamp(1e-3, 1).rsqrt())
 
     def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
@@ -123,6 +145,8 @@ class Task(Buffers):
         for buffer in (*self.buffers(recurse=False), self.commands.steps_left):
             buffer.masked_fill_(done.view(-1, *[1] * (buffer.ndim - 1)), 0)
         self.disturbances.draw(done)
+        if self.senses.mapper:
+            self.senses.mapper.draw(done)
         xy = dice.uniform(self.robots, 2) * self.course.atlas.start_radius[self.course.tile, None]
         start = self.standing(xy, math.pi * dice.uniform(self.robots))
         start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * dice.uniform(self.robots, g1.LEG_JOINTS)

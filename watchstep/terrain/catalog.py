@@ -75,6 +75,26 @@ TRAINING = {
     "platform": _moat(-0.6),
     "flat": Terrain(lambda extent, d, rng: shapes.flat(extent), 0.025),
 }
+
+
+def _spaced_stones(extent: float, d: float, rng: Generator) -> Tile:
+    width, height = ramp(d, 0.45, 0.45, 0.3) + rng.uniform(0, 0.05), rng.uniform(0, 0.05) * (d > 0)
+    return shapes.stones(extent, rng, width, ramp(d, 0.1, 0.1, 0.2), height, rng.uniform(1, 3), _safety_floor(d))
+
+
+def _ditch(extent: float, d: float, rng: Generator) -> Tile:
+    step = rng.uniform(-1, 1) * ramp(d, 0, 0.03, 0.1)
+    return shapes.moat(extent, step, ramp(d, 0.1, 0.15, 0.55), 2.0, _safety_floor(d))
+
+
+OURS = {  # the paper's stones at their nominal sizes, and the gap around its pit with little step and more width
+    "spaced_stones": Terrain(_spaced_stones),
+    "ditch": Terrain(_ditch),
+}
+LAB_SHARES = {
+    "stairs_up": 0.19, "stairs_down": 0.21, "stones": 0.07, "boxes": 0.11, "slope_up": 0.02, "slope_down": 0.02,
+    "rough": 0.04, "pit": 0.01, "platform": 0.02, "flat": 0.02, "spaced_stones": 0.2, "ditch": 0.09,
+}  # fmt: skip
 UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
     "pallets": Terrain(
         lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))
@@ -86,22 +106,24 @@ UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
         lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))
     ),
 }
-TERRAINS: dict[str, Terrain] = TRAINING | UNSEEN
+TERRAINS: dict[str, Terrain] = TRAINING | OURS | UNSEEN
 """The registry. Add an entry to use a terrain of your own by name."""
 
 
 def resolve(names: Sequence[str], file: Terrain | None = None) -> dict[str, Terrain]:
-    """Look up terrains by name. `train` stands for the paper's training mix, and `file` for the one given."""
+    """Look up terrains by name. `train` is the paper's training mix, `lab` ours, and `file` the one given."""
     known = TERRAINS | ({"file": file} if file else {})
     found: dict[str, Terrain] = {}
     for name in names:
         key = name if name in known else name.strip().lower()
         if key == "train":
             found |= TRAINING
+        elif key == "lab":
+            found |= {kind: Terrain(known[kind].build, share) for kind, share in LAB_SHARES.items()}
         elif key in known:
             found[key] = known[key]
         else:
-            raise unknown("terrain", name, ["train", *known])
+            raise unknown("terrain", name, ["train", "lab", *known])
     return found
 
 
@@ -118,7 +140,7 @@ def make_tile(name: str, difficulty: float = 0.5, seed: int = 0, size: float = T
     """Build one tile that no training run has seen, `size` metres wide plus its margin."""
     check_range("difficulty", difficulty, -1, 1)
     check_range("size", size, 4, 60)
-    if name.strip().lower() == "train":  # a mix, not a terrain
+    if name.strip().lower() in ("train", "lab"):  # a mix, not a terrain
         raise unknown("terrain", name, TERRAINS)
     ((key, terrain),) = resolve([name]).items()
     return terrain.build(size + 2 * MARGIN, difficulty, tile_rng(key, seed))

@@ -2,7 +2,6 @@
 
 from watchstep.viz import explore
 from watchstep.viz.curves import LiveCurves, training_curves
-from watchstep.viz.elevation import draw_map
 from watchstep.viz.gait import footprints, gait_diagram, patches_on_map
 from watchstep.viz.ground import draw_tile, gallery
 from watchstep.viz.movie import save_gif
@@ -12,7 +11,7 @@ from watchstep.viz.style import PREDICTED, STEP_COLOURS, figure_folder, method_p
 from watchstep.viz.view3d import View3D
 
 __all__ = [
-    "PREDICTED", "STEP_COLOURS", "LiveCurves", "View3D", "draw_map", "draw_scene", "draw_tile", "explore",
+    "PREDICTED", "STEP_COLOURS", "LiveCurves", "View3D", "draw_scene", "draw_tile", "explore",
     "figure_folder", "footprints", "gait_diagram", "gallery", "method_palette", "patches_on_map", "regression_line",
     "save", "save_gif", "score_plot", "score_table", "training_curves", "use_style",
 ]  # fmt: skip

@@ -64,7 +64,7 @@ def g1_usd(robot: RobotConfig) -> Path:
 def g1_cfg(robot: RobotConfig | None = None) -> ArticulationCfg:
     """The G1 for a scene, by default with all 29 joints. Its links are nested below `Robot/Geometry/pelvis`."""
     robot = robot or RobotConfig(body="full", driven="all")
-    motors, collides = g1.MOTORS[robot.motors], robot.body == "full"
+    motors, collides = g1.MOTORS[robot.motors], robot.body == "full" or robot.legs_collide
 
     def by_joint(values: np.ndarray) -> dict[str, float]:
         return dict(zip(g1.JOINT_NAMES[: g1.simulated_joints(robot)], map(float, values), strict=False))

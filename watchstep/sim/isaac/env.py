@@ -52,7 +52,7 @@ class G1Env(DirectRLEnv):
         everyone = torch.ones_like(task.fell)
         start = task.reset(everyone)
         sizes = {group: values.shape[1] for group, values in task.observe(start).items()}
-        cfg.observation_space, cfg.state_space, cfg.action_space = sizes["policy"], sizes["critic"], task.drive.actions
+        cfg.observation_space, cfg.state_space, cfg.action_space = sizes["policy"], sizes["critic"], task.drive.outputs
         _furnish(cfg, task)
         super().__init__(cfg, render_mode, **more)
         self._open.add(self)

@@ -22,6 +22,7 @@ from watchstep.task.state import RobotState
 from watchstep.terrain.tile import Tile
 
 CTRL, FORCES = int(mujoco.mjtState.mjSTATE_CTRL), int(mujoco.mjtState.mjSTATE_XFRC_APPLIED)
+INNER_SHAPES = ("left_ankle_roll_0", "left_knee_0"), ("right_ankle_roll_1", "right_knee_0")
 NET_FORCE = 3  # a contact sensor's reduction
 
 
@@ -134,6 +135,8 @@ def _compile(spec: mujoco.MjSpec, robot: RobotConfig) -> mujoco.MjModel:
     if robot.body == "lab":  # with explicit pairs alone, MuJoCo skips its broad phase
         for geom in spec.geoms:
             geom.conaffinity = 0
+        for left, right in itertools.product(*INNER_SHAPES) if robot.legs_collide else ():
+            spec.add_pair(geomname1=left, geomname2=right)
     spec.memory = 4 << 20
     spec.option.iterations, spec.option.tolerance = 10, 1e-4
     # `rollout` cannot hand back a warm start, and starting from zero takes a fifth longer than having none.

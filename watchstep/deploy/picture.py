@@ -5,7 +5,7 @@ from __future__ import annotations
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from watchstep.deploy import ElevationMap
+from watchstep.deploy.maps import ElevationMap
 
 
 def draw_map(ground: ElevationMap) -> Figure:
