@@ -26,7 +26,9 @@ def blocks_of(ground, rng):
 
 
 def crosses_four_metres(path, xml, seed, speed, ground="flat"):
-    session, rng = onnxruntime.InferenceSession(str(path)), np.random.default_rng(seed)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, rng = onnxruntime.InferenceSession(str(path), options), np.random.default_rng(seed)
     meta = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     shapes = {port.name: port.shape for port in session.get_inputs()}
     spec = without_meshes(xml)
