@@ -110,7 +110,7 @@ def test_start_platform_is_level_and_two_metres_wide(name):
 
 
 def test_training_mix_has_the_papers_shares():
-    names = Curriculum(Config().override({"ppo.robots": 400, "terrain.variants": 1})).names
+    names = Curriculum(Config().override({"terrain.kinds": "train", "ppo.robots": 400, "terrain.variants": 1})).names
     shares = {"stairs": 30, "stones": 30, "boxes": 15, "slope": 12.5, "rough": 5, ("pit", "platform"): 5, "flat": 2.5}
     assert {kind: sum(name.startswith(kind) for name in names) / 4 for kind in shares} == shares
 

@@ -130,7 +130,8 @@ class Task(Buffers):
         """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
         self.deviation = self.now.state.joint_pos - self.drive.default_pos
         self.moving = moving(self.command)
-        self.swing = self.drive.swing(self.tick)
+        # Told to stand, it is not paid for steps: it would learn to topple, so that the clock lets it take them.
+        self.swing = self.drive.swing(self.tick) * self.moving[:, None]
         terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
         total = terms.sum(0)
         report = {"reward_terms": terms.mean(1), "fell": self.fell, "exploded": self.exploded, "age": self.age.clone()}
