@@ -26,7 +26,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "PYTHONUNB
 
 
 def isaaclab(folder, *arguments, until=None):
-    """Run an `isaaclab` command to its end, or interrupt it a moment after it prints `until`."""
+    """Run an `isaaclab` command to its end, or stop it a moment after it prints `until`."""
     command = [sys.executable, "-m", "isaaclab", *map(str, arguments), "--device", "cpu", "agent.device=cpu"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, **options) as child:
@@ -36,7 +36,7 @@ def isaaclab(folder, *arguments, until=None):
             if until and until in line:
                 with pytest.raises(subprocess.TimeoutExpired):
                     child.wait(3)
-                os.killpg(child.pid, signal.SIGINT)
+                os.killpg(child.pid, signal.SIGKILL)  # in a background job, Ctrl-C is ignored
     assert "Traceback" not in output and (until in output if until else child.returncode == 0), output[-4000:]
     return output
 
