@@ -8,11 +8,11 @@ dependencies:
   - python=3.12
   - pip
   - uv
-  - ipywidgets
-  - jupyterlab
-  - seaborn
-  - pip:
+  - pip:  # all from one source: PyPI's torch loads the system's C++ library, which conda's scipy cannot use
+      - ipywidgets
       - isaaclab==3.0.0
+      - jupyterlab
       - pytorch-lightning
       - rsl-rl-lib==5.5.1
+      - seaborn
       - -e .[dev,isaac]
