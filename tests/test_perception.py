@@ -204,7 +204,8 @@ def footing_of(ground, predicted=(0.4, 0.1), command=(0.5, 0)):
     state[0, 8], state[0, 9:11] = -1, torch.tensor(command)
     body = Body(state, state, torch.tensor([[[0, 0, -0.75]] * 2]), torch.zeros(1))
     patches = PatchSampler(SEARCH, (49, 33))(lambda x, y: ground(x, y) - 0.75, centres)
-    return (Footing(0.05)(patches, centres, body)[0] / torch.tensor([8, 8, 8, 8, 5, 5, 0.5, 0.5, 0.5])).tolist()
+    footing = Footing(0.05)(patches.heights, centres - patches.centres, body)
+    return (footing[0] / torch.tensor([8, 8, 8, 8, 5, 5, 0.5, 0.5, 0.5])).tolist()
 
 
 def test_the_footing_by_hand():

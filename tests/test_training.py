@@ -338,10 +338,12 @@ def test_muon_steps_along_the_polar_factor():
     ours, theirs = torch.zeros(12, 30, requires_grad=True), torch.zeros(12, 30, requires_grad=True)
     optimizers = (
         MuonAdam([ours], [], 0.01, torch.float32),
-        torch.optim.Muon([theirs], 0.01, 0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            [theirs], 0.01, 0, ns_coefficients=(1.875, -1.25, 0.375), ns_steps=8, adjust_lr_fn="match_rms_adamw"
+        ),
     )
     for step in range(3):
         ours.grad, theirs.grad = gradient.roll(step), gradient.roll(step)
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close(ours, theirs, atol=6e-4, rtol=0)
+    assert (ours - theirs).norm() < 0.11 * theirs.norm()  # with those coefficients, torch's converges to the factor

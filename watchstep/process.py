@@ -19,6 +19,11 @@ def thread_count(asked: int) -> int:
     return asked or min(available_cores(), 16)
 
 
+def keep_freed_memory() -> None:
+    """Once glibc has freed so large a block, it stops handing smaller ones back to the system, to fault in again."""
+    bytes(31 << 20)
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Run torch on `count` threads inside the block."""

@@ -19,7 +19,7 @@ from watchstep.learning import ranks, runs
 from watchstep.learning.learner import Learner, new_training
 from watchstep.learning.metrics import MetricsLog
 from watchstep.perception import views
-from watchstep.process import deferred_interrupt, torch_threads
+from watchstep.process import deferred_interrupt, keep_freed_memory, torch_threads
 from watchstep.sim import open_host, require_host
 from watchstep.terrain import catalog
 from watchstep.terrain.height_map import HeightMap
@@ -68,6 +68,7 @@ def train(
 def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterator[Learner]:
     """A new learner on the config's host. The caller's random state and thread count come back when the block ends."""
     device, threads = ranks.device(config.device), ranks.threads(config.threads)
+    keep_freed_memory()
     with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(threads):
         policy, task = new_training(config, height_map, device if config.sim == "isaac" else "cpu")
         with open_host(task, threads) as env:

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ = [(7.574, -20.891, 14.758), (3.207, -2.361, 0.48), (2.223, -1.578, 0.398)]
+"""Odd quintics, each the closest to 1 over the range that the one before leaves, starting from 0.02 to 1.02."""
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push every singular value close to one, by five Newton-Schulz steps."""
+    """Bring every singular value over a fiftieth of the matrix's norm to within 11% of one."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = ((matrix.T if tall else matrix) / (matrix.norm() + 1e-7)).to(dtype)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(5):
+    for a, b, c in NEWTON_SCHULZ:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.T if tall else x

@@ -20,12 +20,12 @@ def from_foot(patches: Patches, foot_height: Tensor) -> Tensor:
     mean height of its patch and is told apart by the flag. A wall is the largest height.
     """
     heights = patches.heights - foot_height[:, None, None]
-    ground = (heights >= -HOLE_DEPTH).float()
-    known = heights.nan_to_num().clamp(-0.5, 0.5) * ground
+    ground, hole = heights.clone().ge_(-HOLE_DEPTH), heights.clone().lt_(-HOLE_DEPTH)  # floats: masks are slow
+    known = heights.nan_to_num_().clamp_(-0.5, 0.5).mul_(ground)
     mean = known.sum(-1, keepdim=True) / ground.sum(-1, keepdim=True).clamp(min=1)
     missing = 1 - ground
-    flag = missing * HOLE + heights.isnan() * (UNKNOWN - HOLE)
-    return torch.stack([2.5 * (known + missing * mean), flag.masked_fill(patches.off_map, OFF_MAP)], dim=2)
+    flag = hole.mul_(HOLE - UNKNOWN).add_(missing, alpha=UNKNOWN).masked_fill_(patches.off_map, OFF_MAP)
+    return torch.stack([known.addcmul_(missing, mean).mul_(2.5), flag], dim=2)
 
 
 def from_base(patches: Patches) -> Tensor:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from watchstep.perception.encoding import HOLE_DEPTH
 from watchstep.perception.proprioception import Body
-from watchstep.perception.sampler import Patches, grid_offsets
+from watchstep.perception.sampler import grid_offsets
 
 SEARCH = (17, 9)
-SOLE_ALONG, SOLE_ACROSS = [5, 5, 3, 0], [3, 2, 0]
-"""The weight of a cell, by its distance from the sole's middle."""
+SOLE_ALONG, SOLE_ACROSS = [3, 5, 5, 5, 3], [2, 3, 2]
+"""The weights of the cells under a sole."""
 STEPS_PER_METRE = 256
 MIRROR_SIGNS = [1, -1, 1, -1, 1, 1, 1, 1, 1]
 
@@ -28,44 +28,65 @@ class Footing(nn.Module):
     """For each patch, 9 values: the offsets, heights and costs of the best spot and of the best one that is not
     short of the prediction, and the cost of the predicted spot itself."""
 
-    under: Tensor
+    along: Tensor
+    across: Tensor
     spots: Tensor
+    numbers: Tensor
     pull: Tensor
     nearness: Tensor
 
     def __init__(self, resolution: float) -> None:
         super().__init__()
-        spots = grid_offsets(SEARCH[0] - 4, SEARCH[1] - 2)
-        along, across = (grid_offsets(*SEARCH)[:, None] - spots).abs().long().unbind(-1)
-        under = torch.tensor(SOLE_ALONG)[along.clamp(max=3)] * torch.tensor(SOLE_ACROSS)[across.clamp(max=2)]
-        spots, stiffness = spots * resolution, torch.tensor([20.0, 30.0])
+        spots, stiffness = grid_offsets(SEARCH[0] - 4, SEARCH[1] - 2) * resolution, torch.tensor([20.0, 30.0])
+        no_ties = torch.linspace(1e-3, 0, len(spots))
         constants = {
-            "under": under.float(),  # [cells, spots]
+            "along": _sliding(SOLE_ALONG, SEARCH[0]),
+            "across": _sliding(SOLE_ACROSS, SEARCH[1]),
             "spots": spots,
-            "pull": (2 * stiffness * spots).T,
-            "nearness": spots.square() @ stiffness + torch.linspace(1e-3, 0, len(spots)),  # so that there are no ties
+            "numbers": torch.arange(len(spots)).float()[:, None],
+            "pull": 2 * stiffness * spots,
+            "nearness": (spots.square() @ stiffness + no_ties)[:, None],
         }
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
-        self.area = float(under[:, 0].sum())
 
-    def forward(self, patches: Patches, predicted: Tensor, body: Body) -> Tensor:
-        """`patches` are of `SEARCH` cells around `predicted` [N, K, 2]. Returns [N, 9 K]."""
+    def forward(self, heights: Tensor, predicted: Tensor, body: Body) -> Tensor:
+        """`heights` [N, K, P] are of `SEARCH` cells, and `predicted` [N, K, 2] is from their middle. Returns [N, 9 K].
+
+        Inside, the N K patches are the last axis, and masks are floats: both are several times as fast.
+        """
         # In whole steps the sums are exact, so that torch and onnxruntime choose the same spot.
-        foot = body.lower_foot_height()[:, None, None] * STEPS_PER_METRE
+        robots, feet = heights.shape[:2]
+        foot = (body.lower_foot_height() * STEPS_PER_METRE)[:, None].expand(-1, feet).flatten()
         level, limit = foot.round(), round(HOLE_DEPTH * STEPS_PER_METRE)
-        heights = (patches.heights * STEPS_PER_METRE).round() - level
-        solid, hole = (heights >= -limit).float(), (heights < -limit).float()
-        heights = heights.nan_to_num().clamp(-limit, limit) * solid
-        holes, known, total, squares = (x @ self.under for x in (hole, solid, heights, heights * heights))
-        mean = total / known.clamp(min=1)
-        variance = (squares / known.clamp(min=1) - mean * mean).clamp(min=0) / STEPS_PER_METRE**2
-        height = (mean + (level - foot)) / STEPS_PER_METRE
-        cost = (4 * holes - 2 * known) / self.area + 2 + 5 * (height.abs() - 0.4).clamp(min=0)
-        cost = cost + (25 * (variance + 0.02**2).sqrt() - 0.5).clamp(max=2)  # 2 cm of spread may be noise
-        score = cost + self.nearness - (predicted - patches.centres) @ self.pull
-        short = nn.functional.normalize(body.command[:, None, :2], dim=2) @ self.spots.T < -0.01
-        best = torch.stack([score.min(-1).indices, (score + 10 * short).min(-1).indices], dim=-1)
-        offsets = self.spots.index_select(0, best.flatten()).reshape(*best.shape[:2], 4)
-        costs = torch.cat([cost.gather(-1, best), cost[..., self.spots.shape[0] // 2, None]], dim=-1)
-        return torch.cat([8 * offsets, 5 * height.gather(-1, best), 0.5 * costs], dim=-1).flatten(1)
+        steps = (heights * STEPS_PER_METRE).flatten(0, 1).round_().sub_(level[:, None])
+        solid, holes = steps.clone().ge_(-limit), self._under(steps.clone().lt_(-limit))
+        known, steps = self._under(solid), steps.nan_to_num_().clamp_(-limit, limit).mul_(solid)
+        cost = holes.mul_(4).sub_(known, alpha=2).div_(sum(SOLE_ALONG) * sum(SOLE_ACROSS)).add_(2)
+        mean = self._under(steps).div_(known.clamp_(min=1))
+        variance = self._under(steps.square_()).div_(known).sub_(mean * mean).clamp_(min=0).div_(STEPS_PER_METRE**2)
+        height = mean.add_(level - foot).div_(STEPS_PER_METRE)
+        cost.add_(height.abs().sub_(0.4).clamp_(min=0), alpha=5)
+        cost.add_(variance.add_(0.02**2).sqrt_().mul_(25).sub_(0.5).clamp_(max=2))  # 2 cm of spread may be noise
+        score = (cost + self.nearness).sub_(self.pull @ predicted.flatten(0, 1).T)
+        direction = nn.functional.normalize(body.command[:, None, :2], dim=2).expand(-1, feet, -1).flatten(0, 1)
+        not_short = (self.spots @ direction.T).lt_(-0.01).mul_(10).add_(score)
+        best = torch.stack([self._least(score), self._least(not_short)])
+        offsets = self.spots.index_select(0, best.T.flatten()).reshape(-1, 4)
+        costs = torch.cat([cost.gather(0, best), cost[self.spots.shape[0] // 2, None]])
+        return torch.cat([8 * offsets, 5 * height.gather(0, best).T, 0.5 * costs.T], dim=1).reshape(robots, -1)
+
+    def _under(self, cells: Tensor) -> Tensor:
+        """For each spot, the weighted sum [spots, M] of the cells [M, P] under a sole there."""
+        rows = self.across @ cells.reshape(-1, SEARCH[1]).T
+        return (self.along @ rows.reshape(-1, SEARCH[0]).T).reshape(self.spots.shape[0], -1)
+
+    def _least(self, score: Tensor) -> Tensor:
+        """`score.argmin(0)`, at a quarter of its cost."""
+        return score.le_(score.amin(0)).mul_(self.numbers).amax(0).long()
+
+
+def _sliding(weights: list[int], cells: int) -> Tensor:
+    """The matrix that slides `weights` over a line of cells."""
+    spare = cells - len(weights)
+    return torch.tensor([[0] * k + weights + [0] * (spare - k) for k in range(spare + 1)]).float()

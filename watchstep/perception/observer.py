@@ -61,22 +61,24 @@ class Observer(nn.Module):
         if not self.view.count:
             return Observation(body.proprio, guide.state, footholds, None)
         centres = footholds[:, -self.view.count :]
-        patches = self.read(self.search if self.footing else self.sampler, heights, centres, tick)
+        source = self.source(heights, tick)
+        if self.footing:
+            x, y = self.search.points((centres / self.search.resolution).round())
+            searched = source(x.flatten(1), y.flatten(1)).reshape(x.shape)
+            own = searched.gather(2, self.in_search.expand(*x.shape[:2], -1))
+        patches = self.sampler((lambda x, y: own) if self.footing else source, centres)
         # The paper gives the actor the prediction itself. The snapped point says exactly where the cells are.
         where = (centres if self.encoding == "base" else 2 * patches.centres).flatten(1)
         told: tuple[Tensor, ...] = (where,) if self.located else ()
         if self.footing:
-            searched = patches._replace(heights=patches.heights[..., : SEARCH[0] * SEARCH[1]])
-            told += (self.footing(searched, centres, body),)
-            own = self.in_search.expand(*patches.heights.shape[:2], -1)
-            patches = Patches(patches.centres, *(part.gather(2, own) for part in patches[1:]))
+            told += (self.footing(searched[..., : SEARCH[0] * SEARCH[1]], centres - patches.centres, body),)
         actor = torch.cat([body.proprio, *told, self.encode(patches, body)], dim=1)
         return Observation(actor, guide.state, footholds, patches, told if self.footing else ())
 
-    def read(self, sampler: PatchSampler, heights: Tensor | HeightSource, centres: Tensor, tick: Tensor) -> Patches:
-        """Read patches, in the mirror when the clock says so."""
-        source, side = sampler.source(heights) if isinstance(heights, Tensor) else heights, self.side(tick)
-        return sampler(lambda x, y: source(x, y * side), centres)
+    def source(self, heights: Tensor | HeightSource, tick: Tensor) -> HeightSource:
+        """The map, in the mirror when the clock says so."""
+        source, side = self.sampler.source(heights) if isinstance(heights, Tensor) else heights, self.side(tick)
+        return lambda x, y: source(x, y * side)
 
     def encode(self, patches: Patches, body: Body) -> Tensor:
         if self.encoding == "base":

@@ -56,11 +56,15 @@ class PatchSampler(nn.Module):
         """Read patches around `centres` [N, K, 2], from a map [N, X, Y] or straight from a source."""
         source = self.source(heights) if isinstance(heights, Tensor) else heights
         middle = (centres / self.resolution).round()
-        wanted = [middle[..., axis, None] + self.offsets[axis] for axis in range(2)]
-        i, j = (cells.clamp(-reach, reach) for cells, reach in zip(wanted, self.reach, strict=True))
-        x, y = i * self.resolution, j * self.resolution
+        x, y = self.points(middle)
+        beyond = [(middle[..., k, None] + self.offsets[k]).abs_().gt_(self.reach[k]) for k in range(2)]
         values = source(x.flatten(1), y.flatten(1)).reshape(x.shape)
-        return Patches(middle * self.resolution, x, y, values, (i != wanted[0]) | (j != wanted[1]))
+        return Patches(middle * self.resolution, x, y, values, torch.maximum(*beyond).bool())
+
+    def points(self, middle: Tensor) -> list[Tensor]:
+        """The x and the y [N, K, P] that are read for patches around the cells `middle` [N, K, 2]."""
+        cells = [middle[..., k, None] + self.offsets[k] for k in range(2)]
+        return [at.clamp_(-reach, reach).mul_(self.resolution) for at, reach in zip(cells, self.reach, strict=True)]
 
     def source(self, heights: Tensor) -> HeightSource:
         """Wrap a map [N, X, Y] as a function of position."""

@@ -39,9 +39,10 @@ class FaultyMapper(Buffers):
         x, y = rotate(x_h, y_h, *rotate(now.cos[rows, None], now.sin[rows, None], 1, YAW * yaw))
         x, y = x + base[:, 0], y + base[:, 1]
         here, beside = (now.atlas.height(now.tile[rows], x + k * grow_x, y + k * grow_y) for k in (0, GROWTH))
-        ground, draw = torch.maximum(here, beside) - base[:, 2], self.dice.uniform(*x.shape)
-        ground += TILT * (roll * y_h + pitch * x_h) + CELL_NOISE * noisy.abs() * draw
-        ground += OUTLIER_SIZE * draw * (draw.abs() > 1 - OUTLIERS * noisy)
+        ground, draw = torch.maximum(here, beside) - base[:, 2], self.dice.cells(*x.shape).mul_(2).sub_(1)
+        ground.addcmul_(TILT * roll, y_h).addcmul_(TILT * pitch, x_h).addcmul_(CELL_NOISE * noisy.abs(), draw)
+        ground.addcmul_(draw, draw.abs().gt_(1 - OUTLIERS * noisy), value=OUTLIER_SIZE)
         # A mapper has not seen the ground where the robot starts, and may see nothing down a hole.
-        unseen = (spot > 0) & ((x - spot_x / 2).square() + (y - spot_y / 2).square() < (BLIND_SPOT * spot).square())
-        heights[rows] = ground.masked_fill(unseen | ((shadows > 0) & (ground < -0.8 - HOLE_DEPTH)), torch.nan)
+        seen = x.sub_(spot_x / 2).square_().add_(y.sub_(spot_y / 2).square_()).ge_(BLIND_SPOT**2 * spot * spot.abs())
+        seen *= ground.clone().ge_(torch.where(shadows > 0, -0.8 - HOLE_DEPTH, -torch.inf))
+        heights[rows] = ground.mul_(seen).div_(seen)  # 0 / 0 is NaN

@@ -49,6 +49,7 @@ class Disturbances(Buffers):
         self.config, self.noise, self.dice = config.randomisation, config.noise, dice
         self.max_delay = math.floor(self.config.max_delay / STEP_DT * config.robot.substeps + 1e-6)
         self.push_every = round(self.config.push_every_s / STEP_DT)
+        self.has_force = bool(self.config.steady_force or self.config.assist)
         self.add(robots, dice.device, delay=[], map_drift=[3], unknown_share=[], steady_force=[3], next_push=[])
 
     def draw(self, mask: Tensor) -> None:
@@ -72,7 +73,7 @@ class Disturbances(Buffers):
 
     def torso_force(self, mean_level: Tensor) -> Tensor | None:
         """The steady force and the assist [N, 3], in the world; None if the config has neither."""
-        if not (self.config.steady_force or self.config.assist):
+        if not self.has_force:
             return None
         force = self.steady_force.clone()
         force[:, 2] += self.config.assist * g1.MASS * 9.81 * (1 - mean_level / ASSIST_GONE_AT_LEVEL).clamp(0, 1)

@@ -41,7 +41,7 @@ class Senses(nn.Module):
     def forward(self, task: Task, critic: bool) -> tuple[Observation, Tensor | None]:
         """Return the actor's observation and, if asked for, the critic's."""
         now, command, tick, action, disturbances = task.now, task.command, task.tick, task.action, task.disturbances
-        observer, state, joints = self.observer, now.state, self.sizes[-1]
+        observer, state, joints, noise = self.observer, now.state, self.sizes[-1], self.config.noise
         true = Readings(
             now.lin_vel_b,
             state.ang_vel_b,
@@ -54,12 +54,13 @@ class Senses(nn.Module):
         noisy = Readings(*values.addcmul(self.dice.uniform(*values.shape), self.widths).split(self.sizes, dim=1))
 
         def noisy_map(x_h: Tensor, y_h: Tensor) -> Tensor:
-            heights, draw = now.map_heights(x_h, y_h, disturbances.map_drift), self.dice.share(*x_h.shape)
+            heights, draw = now.map_heights(x_h, y_h, disturbances.map_drift), self.dice.cells(*x_h.shape)
             if self.mapper:
                 self.mapper.corrupt(heights, now, x_h, y_h, disturbances.map_drift)
-            heights.add_(2 * draw - 1, alpha=self.config.noise.heights)
-            if self.config.noise.unknown_cells:
-                heights.masked_fill_(draw < disturbances.unknown_share[:, None], torch.nan)
+            heights.add_(draw, alpha=2 * noise.heights).sub_(noise.heights)
+            if noise.unknown_cells:
+                known = draw.ge_(disturbances.unknown_share[:, None])
+                heights.mul_(known).div_(known)  # 0 / 0 is NaN, and far quicker than a mask
             return heights
 
         body = observer.proprioception(true, tick, action, now.feet_b)
@@ -68,9 +69,8 @@ class Senses(nn.Module):
             return seen, None
         hidden = torch.cat([now.contact, 4 * now.sole_gap.flatten(1).clamp(-0.25, 0.25), 4 * task.smooth_error], dim=1)
         hidden = self.mirror_hidden(hidden, observer.drive.mirrored(tick))
-        cells = observer.encode(
-            observer.read(self.critic_map, now.map_heights, command.new_zeros(len(command), 1, 2), tick), body
-        )
+        patch = self.critic_map(observer.source(now.map_heights, tick), command.new_zeros(len(command), 1, 2))
+        cells = observer.encode(patch, body)
         return seen, torch.cat([body.proprio, hidden, cells, *seen.footing], dim=1)
 
     def critic_mirror(self) -> Mirror:

@@ -63,8 +63,8 @@ class Snapshot:
         """Ground height minus base height at points [N, P] of the heading frame, as a map `drift` [N, 3] off."""
         base = (self.state.base_pos_w if drift is None else self.state.base_pos_w + drift)[:, :, None]
         cos, sin = self.cos[:, None], self.sin[:, None]
-        x_w = torch.addcmul(base[:, 0], cos, x_h).addcmul_(sin, y_h, value=-1)
-        y_w = torch.addcmul(base[:, 1], sin, x_h).addcmul_(cos, y_h)
+        x_w = (cos * x_h).add_(base[:, 0]).addcmul_(sin, y_h, value=-1)
+        y_w = (sin * x_h).add_(base[:, 1]).addcmul_(cos, y_h)
         return self.atlas.height(self.tile, x_w, y_w).sub_(base[:, 2])
 
 
@@ -87,6 +87,10 @@ class Dice:
 
     def share(self, *shape: int) -> Tensor:
         return self.uniform(*shape, low=0.0)
+
+    def cells(self, robots: int, cells: int) -> Tensor:
+        """Like `share`, from few draws: any two rows are one row of independent values, shifted modulo 1."""
+        return (self.share(robots, 1) + self.share(cells)).frac_()
 
 
 class Buffers(nn.Module):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from watchstep.errors import InputError
 from watchstep.terrain.tile import RASTER, Tile
 
 BOTTOMLESS = -100.0
@@ -22,6 +23,8 @@ class Atlas:
         if any(tile.extent != self.extent for tile in tiles):
             raise ValueError("All the tiles of an atlas must have the same extent.")
         self.cells = len(tiles[0].cell_centres()) + 2  # with a border of NaN, where off-tile lookups land
+        if len(tiles) * self.cells**2 >= 2**31:
+            raise InputError("The tiles' height grids would take over 8 GB. Use fewer kinds, variants or episodes.")
         self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan)
         for grid, tile in zip(self.grids, tiles, strict=True):
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
@@ -35,5 +38,6 @@ class Atlas:
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:
         """The ground's height at points [N, P] on the tiles [N]; NaN beyond a tile's edge."""
-        i, j = ((at / RASTER).add_(self.cells / 2).nan_to_num_().clamp_(0, self.cells - 1).long() for at in (x_w, y_w))
-        return self.grids.take(j.add_(i.add_(tile[:, None] * self.cells), alpha=self.cells))
+        i, j = ((at / RASTER).add_(self.cells / 2).nan_to_num_().clamp_(0, self.cells - 1).int() for at in (x_w, y_w))
+        index = j.add_(i.add_(tile.int()[:, None] * self.cells), alpha=self.cells)
+        return self.grids.view(-1).index_select(0, index.flatten()).view(index.shape)  # three times as fast as `take`

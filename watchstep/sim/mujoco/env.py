@@ -30,11 +30,14 @@ class MujocoHost(Host):
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         fell, timed_out = self.advance(actions)
-        done = fell | timed_out
-        reward, report = self.task.reward() if self.training else (torch.zeros(self.num_envs), {})
-        if moved := bool(done.any()):
-            self.physics.place(done, self.task.reset(done))
-        return self.observe(moved), reward, done, {"time_outs": timed_out, "report": report}
+        task, done = self.task, fell | timed_out
+        reward, report = task.reward() if self.training else (torch.zeros(self.num_envs), {})
+        if done.any():
+            self.physics.place(done, task.reset(done))
+            task.restore(self.physics.read())
+        if self.training and not task.disturbances.has_force:
+            self.physics.head_start(task.disturbances.delay, task.course.tile, task.now.feet_w)
+        return self.observe(moved=False), reward, done, {"time_outs": timed_out, "report": report}
 
     def close(self) -> None:
         self.physics.close()

@@ -83,6 +83,8 @@ class NearbyGround:
 
     def __init__(self, spec: mujoco.MjSpec, tiles: Sequence[Tile], zones: Sequence[Zone]) -> None:
         """Add the slots, and their contact pairs, to `spec`."""
+        most = max(1, *(len(tile.solids) for tile in tiles))
+        zones = [zone._replace(slots=min(zone.slots, most)) for zone in zones]
         self.tiles, self.zones, self.extent = tiles, zones, tiles[0].extent
         self.cells = round(self.extent / CELL)
         self.fields = {index: _unit_field(tile.heights) for index, tile in enumerate(tiles) if tile.heights is not None}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import mujoco
 import mujoco.rollout
@@ -26,6 +28,12 @@ INNER_SHAPES = ("left_ankle_roll_0", "left_knee_0"), ("right_ankle_roll_1", "rig
 NET_FORCE = 3  # a contact sensor's reduction
 
 
+class _HeadStart(NamedTuple):
+    robots: np.ndarray  # [N], a mask
+    began_at: np.ndarray  # their states
+    result: Future[tuple[np.ndarray, np.ndarray]]
+
+
 class MujocoPhysics(Physics):
     """Each robot has a model of its own, with its own masses, friction, gains and piece of ground."""
 
@@ -33,52 +41,69 @@ class MujocoPhysics(Physics):
         spec = g1_spec(robot)
         self.ground = NearbyGround(spec, tiles, _zones(spec))
         model = _compile(spec, robot)
-        self.substeps, self.joints, self.nq, self.torso = (
-            robot.substeps,
-            model.nu,
-            model.nq,
-            model.body("torso_link").id,
-        )
+        self.substeps, self.joints, self.nq = robot.substeps, model.nu, model.nq
+        self.torso = model.body("torso_link").id
         scratch = mujoco.MjData(model)
         self.models = [_varied(model, scratch, *row) for row in zip(*(v.cpu().numpy() for v in variation), strict=True)]
         self.ground.attach(self.models)
-        self.datas = [mujoco.MjData(model) for _ in range(threads)]
-        self.pool = mujoco.rollout.Rollout(nthread=threads if threads > 1 else 0)
+        self.pool, self.spare = _Pool(model, threads), _Pool(model, threads - 1) if threads > 1 else None
+        self.background = ThreadPoolExecutor(1)
+        self._ahead: _HeadStart | None = None
         self.default_pos = torch.tensor(g1.MOTORS[robot.motors].default_pos, dtype=torch.float32)
         count, size = len(self.models), mujoco.mj_stateSize(model, mujoco.mjtState.mjSTATE_FULLPHYSICS)
         self.state = np.zeros((count, size))  # time, qpos, qvel
         self.sensors = np.zeros((count, model.nsensordata))
         self.targets = np.zeros((count, self.joints))
         self.awake = np.ones(count, dtype=bool)  # the others stay as they are, at no cost
-        self._states = np.zeros((count, self.substeps, size))
-        self._sensors = np.zeros((count, self.substeps, model.nsensordata))
-        self._control = np.zeros((count, self.substeps, 0))
+
+    def head_start(self, delay: Tensor, tile: Tensor, feet_w: Tensor) -> None:
+        """Begin the next `step` on the cores that idle while the policy thinks. It changes no result.
+
+        A robot that acts late takes its first physics step with the targets that it has already.
+        """
+        late = (delay.numpy() > 0) & self.awake
+        if self.spare and late.any():
+            self._follow(tile, feet_w)
+            models, state = self._models(late), self.state[late]
+            work = self.background.submit(self.spare.run, models, state, self.targets[late, None], CTRL)
+            self._ahead = _HeadStart(late, state, work)
 
     def step(self, targets: Tensor, delay: Tensor, tile: Tensor, feet_w: Tensor, torso_force: Tensor | None) -> None:
         """Advance one control step. Each robot's new targets take effect `delay` physics steps into it."""
-        base = self.state[:, 1:3]
-        self.ground.update(tile.numpy(), np.concatenate([feet_w.numpy()[..., :2], base[:, None]], axis=1), base)
         control_spec = CTRL if torso_force is None else CTRL | FORCES
-        width = mujoco.mj_stateSize(self.models[0], control_spec)
-        if self._control.shape[2] != width:
-            self._control = np.zeros((*self._control.shape[:2], width))
+        control = np.zeros((len(self.models), self.substeps, mujoco.mj_stateSize(self.models[0], control_spec)))
         previous, self.targets = self.targets, targets.numpy()[:, : self.joints].astype(float)
         late = np.arange(self.substeps) < delay.numpy()[:, None]
-        self._control[..., : self.joints] = np.where(late[..., None], previous[:, None], self.targets[:, None])
+        control[..., : self.joints] = np.where(late[..., None], previous[:, None], self.targets[:, None])
         if torso_force is not None:
             start = self.joints + 6 * self.torso
-            self._control[..., start : start + 3] = torso_force.numpy()[:, None]
-        self.state[:, 0] = 0
-        rows: slice | np.ndarray = slice(None) if self.awake.all() else np.flatnonzero(self.awake)
-        models = list(itertools.compress(self.models, self.awake.tolist()))
-        states, sensors = self._states[: len(models)], self._sensors[: len(models)]
-        self.pool.rollout(
-            models, self.datas, self.state[rows], self._control[rows], control_spec=control_spec, skip_checks=True,
-            nstep=self.substeps, state=states, sensordata=sensors,
-            chunk_size=max(len(models) // (32 * len(self.datas)), 1),
-        )  # fmt: skip
-        states[~(abs(states[:, -1, 0] - STEP_DT) < 1e-9)] = np.nan  # MuJoCo gave up on these part way
-        self.state[rows], self.sensors[rows] = states[:, -1], sensors[:, -1]
+            control[..., start : start + 3] = torso_force.numpy()[:, None]
+        begun = np.zeros_like(self.awake)
+        if ahead := self._end_head_start():
+            begun[ahead.robots] = unpushed = (self.state[ahead.robots] == ahead.began_at).all(axis=1)
+            self.state[begun] = ahead.result.result()[0][unpushed]
+        else:
+            self._follow(tile, feet_w)
+        for first, rows in enumerate([self.awake & ~begun, begun]):
+            if rows.any():
+                state, sensors = self.pool.run(
+                    self._models(rows), self.state[rows], control[rows, first:], control_spec
+                )
+                state[~(abs(state[:, 0] - STEP_DT) < 1e-9)] = np.nan  # MuJoCo gave up on these part way
+                self.state[rows], self.sensors[rows] = state, sensors
+
+    def _follow(self, tile: Tensor, feet_w: Tensor) -> None:
+        base, self.state[:, 0] = self.state[:, 1:3], 0
+        self.ground.update(tile.numpy(), np.concatenate([feet_w.numpy()[..., :2], base[:, None]], axis=1), base)
+
+    def _models(self, rows: np.ndarray) -> list[mujoco.MjModel]:
+        return list(itertools.compress(self.models, rows.tolist()))
+
+    def _end_head_start(self) -> _HeadStart | None:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.result.result()
+        return ahead
 
     def read(self) -> RobotState:
         values, sensors = torch.from_numpy(self.state).float(), torch.from_numpy(self.sensors).float()
@@ -92,6 +117,7 @@ class MujocoPhysics(Physics):
         )  # fmt: skip
 
     def place(self, mask: Tensor, state: RobotState) -> None:
+        self._end_head_start()
         joints, rows = state.joint_pos[:, : self.joints], mask.numpy()
         parts = [*state[:2], joints, *state[2:4], state.joint_vel[:, : self.joints]]
         self.state[rows, 1:], self.sensors[rows] = torch.cat(parts, dim=1).numpy()[rows], 0
@@ -107,12 +133,33 @@ class MujocoPhysics(Physics):
         return {name: torch.tensor(getattr(self, name)) for name in ("state", "sensors", "targets")}
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
+        self._end_head_start()
         for name, values in saved.items():
             getattr(self, name)[:] = values.numpy()
 
     def close(self) -> None:
         """Stop the threads."""
-        self.pool.close()
+        self.background.shutdown()
+        for pool in filter(None, (self.pool, self.spare)):
+            pool.rollout.close()
+
+
+class _Pool:
+    def __init__(self, model: mujoco.MjModel, threads: int) -> None:
+        self.datas = [mujoco.MjData(model) for _ in range(threads)]
+        self.rollout = mujoco.rollout.Rollout(nthread=threads if threads > 1 else 0)
+
+    def run(
+        self, models: list[mujoco.MjModel], state: np.ndarray, control: np.ndarray, control_spec: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The states and the sensors after a physics step for each column of `control` [N, steps, width]."""
+        states, sensors = (np.empty((*control.shape[:2], size)) for size in (state.shape[1], models[0].nsensordata))
+        self.rollout.rollout(
+            models, self.datas, state, np.ascontiguousarray(control), control_spec=control_spec, skip_checks=True,
+            nstep=control.shape[1], state=states, sensordata=sensors,
+            chunk_size=max(len(models) // (32 * len(self.datas)), 1),
+        )  # fmt: skip
+        return states[:, -1], sensors[:, -1]
 
 
 def _zones(spec: mujoco.MjSpec) -> list[Zone]:
