@@ -3,13 +3,18 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import assert_parity
 
 import watchstep
+from watchstep.deploy.runtime import EXPORT_FORMAT
+from watchstep.learning import runs
+from watchstep.perception import dataset
 from watchstep.sim.mujoco.playback import OnnxPolicy
 
-VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
+STORED = Path(__file__).with_name("stored")
+VERSIONS, DATA_SETS = sorted(STORED.iterdir()), sorted(STORED.glob("*/footholds.npz"))
 
 
 @pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
@@ -20,8 +25,18 @@ def test_a_stored_run_acts_as_its_stored_export_does_and_resumes(stored, tmp_pat
     assert resumed.metrics.iteration.tolist() == list(range(1, run.iteration + 2))
 
 
-@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
-def test_a_stored_data_set_opens(stored):
-    data = watchstep.FootholdData.load(stored / "footholds.npz")
+def test_every_format_version_has_a_file():
+    def versions(newest):
+        return set(range(1, newest + 1))
+
+    checkpoints = [runs.read_tensors(path) for path in STORED.glob("*/run/*.pt")]
+    assert {content["format_version"] for content in checkpoints} == versions(runs.FORMAT_VERSION)
+    assert {OnnxPolicy(folder).meta["format_version"] for folder in VERSIONS} == versions(EXPORT_FORMAT)
+    assert {int(np.load(path)["format_version"]) for path in DATA_SETS} == versions(dataset.FORMAT_VERSION)
+
+
+@pytest.mark.parametrize("path", DATA_SETS, ids=lambda path: path.parent.name)
+def test_a_stored_data_set_opens(path):
+    data = watchstep.FootholdData.load(path)
     assert data.terrain == ("flat", "stones") and data.inputs.shape == (100, 2, 56)
     assert len(data.samples().inputs) > 100

@@ -42,7 +42,7 @@ def test_a_hard_landing_does_not_sink_tunnel_or_overflow(robot):
             assert depth.max() < 0.055  # contacts are soft, and the foot covers 7 cm in a control step
             assert not env.task.exploded.any()
         assert depth.max() < 0.025 and depth.median() < 0.005
-        assert not any(data.warning.number.any() for data in env.physics.datas)
+        assert not any(data.warning.number.any() for data in env.physics.pool.datas)
 
 
 def test_an_exploded_robot_is_reset_and_counted_and_many_stop_the_run():
@@ -193,6 +193,40 @@ def test_steps_are_not_paid_for_while_the_command_is_to_stand():
         env.task.tick[:] = 9
         env.step(torch.zeros(2, 13))
         assert TERMS["clearance"](env.task).tolist() == pytest.approx([1, 0], abs=0.01)
+        assert TERMS["restless"](env.task).tolist() == [0, 1]
+
+
+def test_progress_is_highest_at_the_commanded_speed_and_at_rest_when_told_to_stand():
+    with calm_env([FLAT], 5) as env:
+        env.task.goal = torch.tensor([[0.5, 0]] * 3 + [[0, 0]] * 2)
+        env.task.smooth_error[:, 0] = torch.tensor([-0.5, 0, 0.1, 0, 0.25])
+        assert TERMS["progress"](env.task).tolist() == pytest.approx([0, 1, 0.8, 1, 0.5])
+
+
+def test_a_share_of_the_commands_is_broken_by_one_short_stand():
+    commands = Commands(
+        Config().override({"commands": {"stand": 0, "turn": 0, "hurry": 1}}).commands, 1000, Dice(0, "cpu")
+    )
+    standing = []
+    for _ in range(350):
+        commands.refresh(torch.zeros(1000))
+        commands.steps_left -= 1
+        standing.append((commands.value == 0).all(1))
+    steps = torch.stack(standing).sum(0)
+    assert not standing[0].any() and (steps > 0).float().mean() == pytest.approx(0.3, abs=0.04)
+    assert steps[steps > 0].min() >= 122 and steps.max() == 125
+
+
+def test_a_head_start_on_a_second_thread_changes_nothing():
+    config = TINY.override({"randomisation.push_every_s": 0.2, "episode.length_s": 0.4})
+    states = []
+    for threads in (1, 2):
+        with start_learner(config.override({"threads": threads})) as learner, torch.no_grad():
+            for action in torch.randn(40, 32, 13, generator=torch.Generator().manual_seed(0)):
+                learner.env.step(action)
+            assert (learner.env.physics._ahead is not None) == (threads == 2)
+            states.append(learner.env.physics.state[:, 1:].copy())
+    np.testing.assert_array_equal(*states)
 
 
 COMMANDS = np.array([[0, 0, 0], [0.8, 0, 0], [-0.5, 0, 0], [0, 0.4, 0], [0, -0.4, 0], [0, 0, 0.8]], dtype=float)
@@ -204,14 +238,9 @@ def motion(pretrained):
     return run_trials(pretrained, trials, threads=1, record=True)
 
 
-def test_the_pretrained_policy_stays_in_place_and_follows_every_direction(motion):
-    assert np.isnan(motion.fell_at).all() and np.linalg.norm(motion.xy[-1, 0]) < 0.3
-    np.testing.assert_allclose(motion.data.velocity[100:].mean(0), COMMANDS[:, :2], atol=0.2)
-    cos, sin = motion.data.heading[:, 5].T.numpy()
-    assert np.unwrap(np.arctan2(sin, cos))[-1] / 6 == pytest.approx(0.8, abs=0.15)
-
-
-@pytest.mark.xfail(strict=True, reason="a known limit: it steps on the spot and walks too fast; see docs/results.md")
-def test_the_pretrained_policy_stands_without_marching_and_tracks_closely(motion):
+def test_the_pretrained_policy_stands_without_marching_and_follows_every_direction(motion):
+    assert np.isnan(motion.fell_at).all() and np.linalg.norm(motion.xy[-1, 0]) < 0.1
     assert not motion.data.touchdowns()[50:, 0].any()
     np.testing.assert_allclose(motion.data.velocity[100:].mean(0), COMMANDS[:, :2], atol=0.12)
+    cos, sin = motion.data.heading[:, 5].T.numpy()
+    assert np.unwrap(np.arctan2(sin, cos))[-1] / 6 == pytest.approx(0.8, abs=0.15)

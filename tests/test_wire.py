@@ -28,12 +28,12 @@ def test_one_command_rehearses_standing_walking_over_boxes_and_stopping(exported
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     report = json.loads(done.stdout)
     assert (report["fell"], report["refused"], report["damped"]) == (False, 0, True), done.stderr
-    assert report["distance_m"] > 2.5 and report["final_speed"] < 0.35  # from 0.7; it steps on the spot, and wanders
+    assert report["distance_m"] > 2.5 and report["final_speed"] < 0.1
     assert [line.split()[2] for line in Path(report["log"]).with_suffix(".txt").read_text().splitlines()] == [
         "Passive.", "A", "Standing.", "Walking.", "Passive:", "Stopped,",
     ]  # fmt: skip
     data = FootholdData.load(report["log"])
-    assert 12 <= data.touchdowns().sum() <= 30  # 6 to 9 s at 2.5 to 3 steps a second
+    assert 12 <= data.touchdowns().sum() <= 18  # 6 s at 2.5 steps a second, and a few to stop
 
 
 @pytest.fixture(scope="module")

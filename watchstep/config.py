@@ -71,7 +71,8 @@ class CommandConfig(Settings):
     max_yaw_rate: Speed = 1.0
     heading_gain: Size = 0.5
     hold_s: Seconds = 7.0
-    stand: Share = 0.08
+    stand: Share = 0.04
+    pause: Share = 0.3  # of the commands, those broken by a short stand: it learns to stop, wherever it is
     turn: Share = 0.06  # on the spot
     forward: Share = 0.25  # straight ahead, holding the heading
     hurry: Share = 0.75  # of the commands slower than `hurry_speed`, those sped up to it
@@ -95,6 +96,7 @@ class RewardConfig(Settings):
     progress: Weight = 1.5
     turning: Weight = 2.0
     stand_pose: Weight = 0.8
+    restless: Weight = -1.5
     upright: Weight = 0.0
     gait: Weight = 0.5
     clearance: Weight = 0.8
@@ -182,8 +184,8 @@ class PpoConfig(Settings):
     rollout_steps: Annotated[int, Within(2, 1024)] = 16
     hidden: Layers = (256, 128)
     activation: Literal["swish", "elu"] = "swish"  # on a CPU, ELU costs as much as the matrix product before it
-    epochs: Annotated[int, Within(1, 100)] = 4
-    minibatches: Annotated[int, Within(1, 256)] = 4
+    epochs: Annotated[int, Within(1, 100)] = 2
+    minibatches: Annotated[int, Within(1, 256)] = 6
     learning_rate: Rate = 1e-3
     desired_kl: Rate = 0.03
     gamma: Share = 0.98
@@ -291,7 +293,7 @@ PAPER: dict[str, Any] = {
     "robot": {"body": "full", "driven": "all", "motors": "paper", "substeps": 4, "step_lift": 0.0,
               "actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0},
     "terrain": {"kinds": ("train",), "warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
-    "commands": {"hold_s": 10.0, "stand": 0.02, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
+    "commands": {"hold_s": 10.0, "stand": 0.02, "pause": 0.0, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
     "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0, "hole_depth": 100.0},
     "rewards": NO_REWARDS | {
         "track_velocity": 1.0, "track_yaw_rate": 1.0, "stand_pose": 2.5, "upright": 0.25,
@@ -314,9 +316,9 @@ PAPER: dict[str, Any] = {
     },
     "fpm": {"refit_every": 500, "samples": 500_000, "cosine_decay": False, "noise_free": True},
     "ppo": {
-        "robots": 8192, "rollout_steps": 24, "hidden": (512, 256, 128), "epochs": 5, "desired_kl": 0.01,
-        "gamma": 0.99, "lam": 0.95, "entropy": 0.005, "initial_std": 1.0, "activation": "elu", "optimizer": "adam",
-        "mirror_augmentation": True, "settle_by": 0, "clip_value": True,
+        "robots": 8192, "rollout_steps": 24, "hidden": (512, 256, 128), "epochs": 5, "minibatches": 4,
+        "desired_kl": 0.01, "gamma": 0.99, "lam": 0.95, "entropy": 0.005, "initial_std": 1.0, "activation": "elu",
+        "optimizer": "adam", "mirror_augmentation": True, "settle_by": 0, "clip_value": True,
     },
 }
 # fmt: on

@@ -21,17 +21,22 @@ from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
 from watchstep.terrain.catalog import difficulty_of
 
-FORMAT_VERSION = 2
-BEFORE_VERSION_2: dict[str, dict[str, Any]] = {
-    "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
-    "rewards": {"pace": 0.0, "steep_speed": 0.0},
-    "noise": {"faulty_every": 0},
-    "observation": {"footing": False},
-    "ppo": {"settle_by": 0, "clip_value": True},
+FORMAT_VERSION = 3
+ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
+    2: {
+        "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
+        "rewards": {"pace": 0.0, "steep_speed": 0.0},
+        "noise": {"faulty_every": 0},
+        "observation": {"footing": False},
+        "ppo": {"settle_by": 0, "clip_value": True},
+    },
+    3: {"commands": {"pause": 0.0}, "rewards": {"restless": 0.0}},
 }
-"""What the settings that version 2 added must be, for an older run to stay what it was."""
+"""What the settings that each version added must be, for an older run to stay what it was."""
+ADDED_BUFFERS = {2: "steepness", 3: "commands.pause_at"}
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
+MAX_BYTES = 4 << 30
 MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
 PROGRESS = ("iteration", "env_steps", "terrain_level")
 POLICY_KEYS = ("format_version", "config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
@@ -70,6 +75,8 @@ def read_tensors(path: Path) -> Any:
     """Read tensors and plain values. Nothing in the file is run."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise DamagedCheckpoint(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GB.")
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -91,13 +98,13 @@ def upgrade(content: Any, source: object = "The checkpoint") -> dict[str, Any]:
     check_format(source, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
     if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
         raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
-    if content["format_version"] == 1:
-        for group, values in BEFORE_VERSION_2.items():
+    for version in range(content["format_version"] + 1, FORMAT_VERSION + 1):
+        for group, values in ADDED_SETTINGS[version].items():
             content["config"][group] = content["config"].get(group, {}) | values
         if "env" in content:
-            content["env"]["task"]["steepness"] = torch.zeros_like(content["head_start"])
+            content["env"]["task"][ADDED_BUFFERS[version]] = torch.zeros_like(content["head_start"])
             content.setdefault("frames", [])
-        content["format_version"] = 2
+    content["format_version"] = FORMAT_VERSION
     return content
 
 

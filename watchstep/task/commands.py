@@ -12,6 +12,8 @@ from watchstep.frames import wrap_angle
 from watchstep.robot.drive import moving
 from watchstep.task.state import Buffers, Dice
 
+PAUSE_S = 2.5
+
 
 class Commands(Buffers):
     value: Tensor  # [N, 3], the command in force
@@ -19,18 +21,19 @@ class Commands(Buffers):
     heading: Tensor
     steers: Tensor
     steps_left: Tensor
+    pause_at: Tensor  # the steps left when a pause begins; 0 for none
 
     def __init__(self, config: CommandConfig, robots: int, dice: Dice) -> None:
         super().__init__()
         self.config, self.dice = config, dice
-        self.add(robots, dice.device, value=[3], drawn=[3], heading=[], steers=[], steps_left=[])
+        self.add(robots, dice.device, value=[3], drawn=[3], heading=[], steers=[], steps_left=[], pause_at=[])
         self.limits = torch.tensor([config.max_vx, config.max_vy, config.max_yaw_rate], device=dice.device)
 
     def draw(self, mask: Tensor, yaw: Tensor) -> None:
         """Give new commands to the robots in `mask` [N], which face `yaw` [N]."""
         config, count = self.config, len(mask)
         drawn = self.dice.uniform(count, 3) * self.limits
-        kind, hurry, pace, heading = self.dice.share(4, count)
+        kind, hurry, pace, heading, pause, when = self.dice.share(6, count)
         stand, on_spot = kind < config.stand, kind < config.stand + config.turn
         forward = kind >= 1 - config.forward
         drawn[:, 0] = torch.where(forward, (0.3 + 0.7 * pace) * config.max_vx, drawn[:, 0])
@@ -40,7 +43,9 @@ class Commands(Buffers):
         drawn[:, :2] *= (faster * ~on_spot)[:, None]
         drawn[:, 2] *= ~stand
         drawn, heading = drawn.clamp(-self.limits, self.limits), torch.where(forward, yaw, 2 * math.pi * heading)
-        self.put(mask, drawn=drawn, heading=heading, steers=~on_spot, steps_left=round(config.hold_s / STEP_DT))
+        steps = round(config.hold_s / STEP_DT)
+        pause_at = steps * (0.35 + 0.55 * when) * (pause < config.pause)
+        self.put(mask, drawn=drawn, heading=heading, steers=~on_spot, steps_left=steps, pause_at=pause_at)
 
     def hold(self, command: Tensor) -> None:
         """Replace every command with a fixed one [N, 3], until the robot is reset."""
@@ -54,4 +59,5 @@ class Commands(Buffers):
         limit = self.config.max_yaw_rate
         steering = (self.config.heading_gain * wrap_angle(self.heading - yaw)).clamp(-limit, limit)
         value = torch.cat([self.drawn[:, :2], torch.lerp(self.drawn[:, 2], steering, self.steers)[:, None]], dim=1)
-        self.value = value * moving(value)[:, None]
+        paused = (self.steps_left <= self.pause_at) & (self.steps_left > self.pause_at - PAUSE_S / STEP_DT)
+        self.value = value * (moving(value) & ~paused)[:, None]

@@ -38,10 +38,11 @@ def track_yaw_rate(task: Task) -> Tensor:
 
 @term
 def progress(task: Task) -> Tensor:
-    """Smoothed speed along the command, as a share of it. Without this, marching on the spot pays."""
+    """1 when the smoothed speed along the command is as asked, 0 at rest. Without this, marching on the spot pays."""
     asked = task.goal.square().sum(1)
-    share = 1 + (task.smooth_error[:, :2] * task.goal).sum(1) / asked.clamp(min=0.01)
-    return torch.where(asked < 0.01, 1.0, share.clamp(-1, 1))
+    excess = (task.smooth_error[:, :2] * task.goal).sum(1) / asked.clamp(min=0.01)
+    creep = task.smooth_error[:, :2].norm(dim=1) / 0.5
+    return 1 - torch.where(asked < 0.01, creep, excess.abs()).clamp(max=2)
 
 
 @term
@@ -53,6 +54,12 @@ def turning(task: Task) -> Tensor:
 @term
 def stand_pose(task: Task) -> Tensor:
     return (-task.deviation.abs().sum(1) / 2).exp() * ~task.moving
+
+
+@term
+def restless(task: Task) -> Tensor:
+    """1 while it takes a step though told to stand."""
+    return ((task.tick % task.drive.half_period > 0) & ~task.moving).float()
 
 
 @term

@@ -196,7 +196,7 @@ class Task(Buffers):
         self.dice.generator.set_state(state.cpu())
 
     def restore(self, state: RobotState) -> None:
-        """Take up the host's state after a checkpoint was loaded, drawing no random numbers."""
+        """Take up the host's state after robots were placed or a checkpoint was loaded, drawing no random numbers."""
         self.now = self._snapshot(state)
 
     def _snapshot(self, state: RobotState) -> Snapshot:

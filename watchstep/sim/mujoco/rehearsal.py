@@ -60,7 +60,7 @@ def simulate(network: Network, script: Script) -> dict[str, Any]:
         bus.writer(network.odometry_topic, messages.Odometry),
         bus.writer(network.map_topic, messages.GridMap),
     )
-    data, hung, velocities = robot.data, robot.data.qpos[:7].copy(), []
+    data, hung = robot.data, robot.data.qpos[:7].copy()
     report = {"commands": 0, "refused": 0, "fell": False, "distance_m": 0.0, "final_speed": 0.0, "damped": False}
     robot.command(*DAMPING)
     tick, now, clock, begun = 0, 0.0, time.monotonic(), time.monotonic()
@@ -81,16 +81,14 @@ def simulate(network: Network, script: Script) -> dict[str, Any]:
         if tick % round(MAP_PERIOD / STATE_PERIOD) == 0:
             maps.write(map_message(robot.map(), network.layer))
         if now < script.end:
-            velocities.append(data.qvel[:2].copy())
+            report["final_speed"] = round(float(np.linalg.norm(data.qvel[:2])), 3)
             report |= {"fell": report["fell"] or robot.fallen(), "distance_m": round(float(data.qpos[0]), 2)}
         if not now:
             started = time.monotonic()
         tick, now = tick + 1, now + STATE_PERIOD * bool(report["commands"])
         clock = max(clock + STATE_PERIOD, time.monotonic() - 0.02)  # after a stall it does not race to catch up
         time.sleep(max(clock - time.monotonic(), 0))
-    pace = now / (time.monotonic() - started)
-    final_speed = float(np.linalg.norm(np.mean(velocities[-220:] or [[0.0]], axis=0)))  # over a stride, as it sways
-    return report | {"final_speed": round(final_speed, 3), "real_time_factor": round(pace, 2)}
+    return report | {"real_time_factor": round(now / (time.monotonic() - started), 2)}
 
 
 def low_state(robot: SimulatedG1, tick: int, remote: bytes) -> Any:
