@@ -88,8 +88,27 @@ def test_intervals_are_over_seeds():
         "method": ["fpm"] * 4 + ["mine"], "seed": [0, 1, 2, 3, 0], "status": ["done"] * 3 + ["crashed", "done"],
         "locomotion.train": [70, 80, 90, 5, 60],
     })  # fmt: skip
-    table = Study(scores, pd.DataFrame(), pd.DataFrame()).table(["locomotion.train"]).drop(columns=["method", "score"])
+    table = Study(scores, *[pd.DataFrame()] * 3).table(["locomotion.train"]).drop(columns=["method", "score"])
     np.testing.assert_allclose(table, [[80, 4.303 * 10 / 3**0.5, 3, 1, 84.6], [60, np.nan, 1, 0, np.nan]], rtol=1e-3)
+
+
+def test_catching_up_is_timed_between_the_two_points_around_the_rivals_final_score():
+    rows = [
+        ("hm", 0, 6, 300, 10, 10), ("hm", 0, 12, 600, 70, 50), ("hm", 1, 12, 800, 90, 70),  # 70 on average, in 700 s
+        ("fpm", 0, 2, 50, 60, 60), ("fpm", 0, 4, 150, 110, 90), ("fpm", 0, 6, 200, 0, 0),  # a quarter of the way
+        ("fpm", 1, 2, 100, 70, 80),  # at its first point already, which is all that is known
+        ("fpm", 2, 12, 400, 69, 69),
+    ]  # fmt: skip
+    progress = pd.DataFrame(rows, columns=["method", "seed", "env_steps", "wall_s", "train", "ood"])
+    table = Study(*[pd.DataFrame()] * 3, progress).catch_up("fpm", "hm")
+    np.testing.assert_allclose(table, [[2.5, 75, 4.8, 700 / 75], [2, 100, 6, 7], [np.nan] * 4])
+
+
+def test_scoring_on_the_way_leaves_the_run_as_it_would_have_been(tmp_path, tiny_run):
+    half = TINY.steps // 2
+    watchstep.sweep(tmp_path, ["fpm"], [0], TINY, suite_names=[], score_every=half, progress=False)
+    assert_same_run(tmp_path / "fpm_seed0", tiny_run.folder)
+    assert read_table(tmp_path / "progress.csv").env_steps.tolist() == [half]
 
 
 @pytest.mark.parametrize("name", ["=1+1", "@home", "-x", "'quoted", "<b>bold<b>", "NA", "007"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import sys
 import tempfile
@@ -26,6 +27,7 @@ from watchstep.learning.runs import Run
 from watchstep.perception.views import METHODS
 from watchstep.process import torch_threads
 from watchstep.settings import convert, flatten
+from watchstep.sim.mujoco import peer
 from watchstep.sim.mujoco.baseline import baseline_rate
 from watchstep.sim.mujoco.playback import SimulatedG1
 from watchstep.training import start_learner
@@ -63,6 +65,21 @@ def _paper(threads: int, scratch: Path) -> dict[str, float]:
             spent = [seconds(partial(env.step, torch.randn(env.num_envs, env.num_actions))) for _ in range(65)]
         rates[name] = env.num_envs / float(np.mean(spent[5:]))
     return rates
+
+
+def _unilab(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
+    """Steps per second while collecting, and with the update. UniLab takes every core, whatever `threads` is."""
+    same = Config.from_preset("paper").override(peer.SAME_WORK | {"threads": threads})
+    steps = peer.ITERATIONS * same.steps_per_iteration
+    spent = {
+        "UniLab as it ships": peer.unilab_seconds(scratch, our_shapes=False),
+        "UniLab with our collision shapes": peer.unilab_seconds(scratch, our_shapes=True),
+    }
+    for name, config in {"ours, the same task and network": same, "ours as it ships": Config(threads=threads)}.items():
+        with start_learner(config) as learner:
+            rounds = range(steps // config.steps_per_iteration)
+            spent[name] = tuple(np.sum([(seconds(learner.collect), seconds(learner.update)) for _ in rounds], axis=0))
+    return {name: {"environment": steps / times[0], "with_ppo": steps / sum(times)} for name, times in spent.items()}
 
 
 def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
@@ -144,12 +161,14 @@ PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
     "features": _features,
     "runtime": _runtime,
     "widgets": _widgets,
+    "unilab": _unilab,
 }
 
 
 def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]:
     """Run the named parts, or all. Each rate comes with its ratio to the plain baseline, timed before and after it."""
-    threads, parts = convert("threads", threads, Count), list(only or PARTS)
+    possible = [name for name in PARTS if name != "unilab" or os.environ.get(peer.VARIABLE)]
+    threads, parts = convert("threads", threads, Count), list(only or possible)
     for name in set(parts) - PARTS.keys():
         raise unknown("part", name, PARTS)
     machine = {
@@ -173,12 +192,12 @@ def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]
 
 
 def report(results: dict[str, Any]) -> str:
-    tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features") if name in results}
+    tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features", "unilab") if name in results}
     rates = flatten({name: part for name, part in results.items() if name not in tables})
     lines = [
         f"{key:<42}{f'{value:,.{1 if value > 10 else 2}f}' if isinstance(value, float) else value}"
         for key, value in rates
     ]
     return "\n\n".join(
-        ["\n".join(lines), *(table.to_string(float_format="{:.4g}".format, na_rep="") for table in tables.values())]
+        ["\n".join(lines), *(table.to_string(float_format="{:.5g}".format, na_rep="") for table in tables.values())]
     )

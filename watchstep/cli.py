@@ -84,12 +84,13 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     sweep.add_argument("--methods", nargs="+", default=["fpm", "hm", "blind"], metavar="M", help="or `all`")
     sweep.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="N", help="default: 0 1 2")
     sweep.add_argument("--suites", nargs="*", default=["locomotion", "corridor", "footholds"], metavar="S")
+    sweep.add_argument("--score-every", default=0, metavar="N", help="steps between short benchmarks in training")
     sweep.add_argument("--workers", default=0, metavar="N", help="runs at once; default: one per core")
     sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm, e.g. partition=cpu time=240")
 
     bench = command("bench", "Time every feature, small and large.")
     bench.add_argument(
-        "--only", nargs="+", metavar="PART", help="training, paper, methods, features, runtime or widgets"
+        "--only", nargs="+", metavar="PART", help="training, paper, methods, features, runtime, widgets or unilab"
     )
     bench.add_argument("--threads", default=2, metavar="N", help="default: %(default)s")
 
@@ -202,18 +203,11 @@ def _sweep(args: argparse.Namespace) -> None:
     slurm = {key: int(value) if value.isdigit() else value for key, value in _pairs(args.slurm or []).items()}
     table = watchstep.sweep(
         args.out, methods, seeds, config, suite_names=suites, episodes=args.episodes, workers=args.workers,
-        executor="local" if args.slurm is None else "slurm", slurm=slurm, **_changes(args),
+        executor="local" if args.slurm is None else "slurm", slurm=slurm, score_every=args.score_every,
+        **_changes(args),
     )  # fmt: skip
-    shown = [
-        "method",
-        "seed",
-        "status",
-        "env_steps",
-        "terrain_level",
-        "locomotion.train",
-        "locomotion.ood",
-        "corridor.all",
-    ]
+    shown = ["method", "seed", "status", "env_steps", "terrain_level"]
+    shown += ["locomotion.train", "locomotion.ood", "corridor.all"]
     print(table.filter(shown).round(2).to_string(index=False))
     if len(crashed := table[table.status == "crashed"]):
         reasons = "; ".join(f"{row.run}: {row.error}" for row in crashed.itertuples())

@@ -25,7 +25,7 @@ from tqdm.auto import tqdm
 from watchstep.config import Config, Seed
 from watchstep.errors import InputError
 from watchstep.evaluation import suites
-from watchstep.evaluation.study import ERROR_FILE, Study
+from watchstep.evaluation.study import ERROR_FILE, PROGRESS_EPISODES, Study
 from watchstep.learning import runs
 from watchstep.perception.views import METHODS
 from watchstep.process import available_cores
@@ -44,6 +44,7 @@ class Job(submitit.helpers.Checkpointable):
     folder: Path
     config: Config
     episodes: dict[str, int]  # by suite
+    score_every: int  # steps; 0 for only at the end
     methods: dict[str, Any]  # the registries, with whatever the user has added
     terrains: dict[str, Any]
 
@@ -54,6 +55,7 @@ class Job(submitit.helpers.Checkpointable):
         with FileLock(self.folder / ".job"):  # a killed sweep's process may still be saving
             (self.folder / ERROR_FILE).unlink(missing_ok=True)
             try:
+                self.score_on_the_way()
                 run = train(self.folder, self.config, resume=True, progress=False)
                 for suite, path in self.missing(run).items():
                     scores = suites.evaluate(run, suite, self.episodes[suite], threads=self.config.threads)
@@ -61,6 +63,14 @@ class Job(submitit.helpers.Checkpointable):
             except Exception:
                 self.record_crash(traceback.format_exc())
                 raise
+
+    def score_on_the_way(self) -> None:
+        """Stop for a short locomotion benchmark every so often. A resumed run is the same as an unbroken one."""
+        for steps in range(self.score_every, self.config.steps, self.score_every) if self.score_every else ():
+            run = train(self.folder, self.config, resume=True, progress=False, steps=steps)
+            if not (path := suites.episodes_path(run, "locomotion", PROGRESS_EPISODES)).exists():
+                scores = suites.evaluate(run, "locomotion", PROGRESS_EPISODES, threads=self.config.threads)
+                write_table(scores.episodes, path)
 
     def missing(self, run: runs.Run) -> dict[str, Path]:
         wanted = [suite for suite in self.episodes if suite != "footholds" or suites.predicts_footholds(run)]
@@ -85,7 +95,7 @@ class Job(submitit.helpers.Checkpointable):
 def sweep(
     out: str | Path, methods: Sequence[str] = ("fpm", "hm", "blind"), seeds: Sequence[int] = (0, 1, 2),
     config: Config | None = None, *, suite_names: Sequence[str] = tuple(suites.SUITES),
-    episodes: int | str | None = None, workers: int = 0, executor: str = "local",
+    episodes: int | str | None = None, score_every: int = 0, workers: int = 0, executor: str = "local",
     slurm: Mapping[str, Any] | None = None, progress: bool = True, **overrides: Any,
 ) -> pd.DataFrame:  # fmt: skip
     """Train and evaluate each method with each seed, and return the table that is also saved as `scores.csv`.
@@ -99,6 +109,7 @@ def sweep(
         config: the settings that all runs share; `overrides` change them, as in `train`.
         suite_names: the benchmarks to run on each.
         episodes: per terrain, as in `evaluate`.
+        score_every: steps between short locomotion benchmarks during training, for `progress.csv`; 0 for none.
         workers: how many run at once; 0 for one per core locally, and for no limit on Slurm.
         executor: `local` or `slurm`.
         slurm: arguments of submitit's Slurm executor, such as `{"partition": "cpu", "time": 240}`.
@@ -109,21 +120,21 @@ def sweep(
     seeds = list(dict.fromkeys(convert("seeds", seeds, tuple[Seed, ...])))
     executor = convert("executor", executor, Literal["local", "slurm"])
     workers = convert("workers", workers, Annotated[int, Within(0, MAX_RUNS)])
+    score_every = convert("score_every", score_every, Annotated[int, Within(0, 10**12)])
+    if 0 < score_every < config.steps / 100:
+        raise InputError("score_every must be at least a hundredth of steps.")
     if len(methods) * len(seeds) > MAX_RUNS:
         raise InputError(f"methods x seeds is over the limit of {MAX_RUNS:,} runs.")
     counts = {name: suites.episode_count(name, episodes) for name in map(str.lower, suite_names)}
     config = config.override({"threads": config.threads or 1})  # fixed, since results depend on it in the last bit
     jobs = [
         Job(
-            folder / f"{name}_seed{seed}",
-            config.override({"perception": name, "seed": seed}),
-            counts,
-            METHODS,
-            TERRAINS,
+            folder / f"{name}_seed{seed}", config.override({"perception": name, "seed": seed}), counts, score_every,
+            METHODS, TERRAINS,
         )
         for seed in seeds
         for name in methods
-    ]
+    ]  # fmt: skip
     for job in jobs:  # refuse bad names and clashing settings before any work; a damaged run is its job's to report
         with contextlib.suppress(runs.DamagedCheckpoint):
             plan(job.folder, job.config, resume=True)

@@ -22,18 +22,21 @@ from watchstep.tables import read_table, write_table
 
 ERROR_FILE = "error.txt"
 CURVE_POINTS = 100
+PROGRESS_EPISODES = 20
 IDENTITY = ["run", "method", "seed"]
 CURVES = ["env_steps", "wall_s", "terrain_level", "mean_reward", "episode_s"]
+PROGRESS = [*IDENTITY, "env_steps", "wall_s", "train", "ood"]
 ERRORS = ["horizon", "group", "step", "error_cm", "in_patch"]
 
 
 @dataclass(frozen=True)
 class Study:
-    """Three tidy tables, each starting with `run`, `method` and `seed`."""
+    """Tidy tables, each starting with `run`, `method` and `seed`."""
 
     scores: pd.DataFrame  # a row per run: its status, and percentages such as `locomotion.train`
     curves: pd.DataFrame  # up to 100 rows per run, from `metrics.csv`
     errors: pd.DataFrame  # a row per run, group of terrains and prediction step
+    progress: pd.DataFrame  # a row per run and point of its training at which its locomotion was scored
 
     @classmethod
     def load(cls, sources: str | Path | Sequence[str | Path] = ()) -> Study:
@@ -50,26 +53,33 @@ class Study:
         if found:
             return cls.of_runs(dict.fromkeys(found))
         if (path / "scores.csv").exists():
-            return cls(*(read_table(path / f"{field.name}.csv") for field in fields(cls)))
+            scores, curves, errors = (read_table(path / f"{name}.csv") for name in ("scores", "curves", "errors"))
+            progress = path / "progress.csv"  # sweeps before release 0.3 have none
+            return cls(
+                scores, curves, errors, read_table(progress) if progress.exists() else pd.DataFrame(columns=PROGRESS)
+            )
         raise InputError(f"There are no runs in {source}, and no scores.csv.")
 
     @classmethod
     def of_runs(cls, folders: Mapping[Path, Config | None], episodes: Mapping[str, int] | None = None) -> Study:
         """Read each run's latest curves and its saved evaluations: those of `episodes`, or else the largest."""
-        scores, curves, errors = [], [], []
+        scores, curves, errors, progress = [], [], [], []
         for folder, config in folders.items():
             run, problem = _open(folder)
-            config = run.config if run else config
+            config = config or (run.config if run else None)
             named = re.fullmatch(r"(.+)_seed(\d+)", folder.name)
             method, seed = (
                 (config.perception, config.seed) if config else (named[1], int(named[2])) if named else ("?", -1)
             )
             identity = {"run": folder.resolve().name, "method": method, "seed": seed}
-            status = "crashed" if problem else "done" if run and run.env_steps >= run.config.steps else "unfinished"
+            status = (
+                "crashed" if problem else "done" if run and config and run.env_steps >= config.steps else "unfinished"
+            )
             row: dict[str, Any] = identity | {"status": status, "error": problem or None}
             if run:
                 row |= {"env_steps": run.env_steps, "terrain_level": run.terrain_level}
                 curves.append(_thinned(run.metrics).assign(**identity))
+                progress += [identity | point for point in _progress(run)]
                 for suite, summary in _summaries(run, episodes).items():
                     if suite == "footholds":
                         errors += [identity | error for error in _error_rows(summary)]
@@ -81,6 +91,7 @@ class Study:
             pd.DataFrame(scores),
             joined.reindex(columns=IDENTITY + CURVES),
             pd.DataFrame(errors, columns=IDENTITY + ERRORS),
+            pd.DataFrame(progress, columns=PROGRESS),
         )
 
     def save(self, folder: str | Path) -> None:
@@ -119,6 +130,25 @@ class Study:
                 )
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["method", "seed", axis, value])
 
+    def catch_up(self, method: str, rival: str) -> pd.DataFrame:
+        """For each seed of `method`: what it took to reach the mean final score of `rival`, and how many times less
+        that is than `rival` took. The score is the mean of `train` and `ood`; NaN means that it never got there.
+        """
+        progress = self.progress.assign(score=(self.progress.train + self.progress.ood) / 2).sort_values("env_steps")
+        costs, rows = ["env_steps", "wall_s"], {}
+        final = progress[progress.method == rival].groupby("seed")[["score", *costs]].last().mean()
+        for seed, points in progress[progress.method == method].groupby("seed"):
+            scores, spent = points.score.to_numpy(float), points[costs].to_numpy(float)
+            rows[seed] = np.full(2, np.nan)
+            if (scores >= final.score).any():
+                at = int((scores >= final.score).argmax())
+                pair = slice(max(at - 1, 0), at + 1)
+                rows[seed] = np.array([np.interp(final.score, scores[pair], cost) for cost in spent[pair].T])
+        table = pd.DataFrame.from_dict(rows, orient="index", columns=costs).rename_axis("seed")
+        return table.assign(
+            times_fewer_steps=final.env_steps / table.env_steps, times_sooner=final.wall_s / table.wall_s
+        )
+
 
 def half_width(values: pd.Series) -> float:
     """Half of Student's 95% interval of the mean; NaN for a single seed, which says nothing about the spread."""
@@ -156,6 +186,20 @@ def _summaries(run: runs.RunInfo, episodes: Mapping[str, int] | None) -> dict[st
         if paths := list((run.folder / "evaluation").glob(pattern)):
             found[name] = SUITES[name].summarise(read_table(max(paths, key=lambda path: path.stat().st_size)))
     return found
+
+
+def _progress(run: runs.RunInfo) -> list[dict[str, Any]]:
+    """Each point of training with a locomotion benchmark, scored on the first episodes, which are the same in all."""
+    paths = sorted((run.folder / "evaluation").glob("locomotion_*episodes_seed0.csv"), key=lambda p: p.stat().st_size)
+    wall_s = run.metrics.set_index("env_steps").wall_s if run.iteration else pd.Series()
+    points = []
+    for steps, path in sorted({int(re.findall(r"\d+", path.name)[0]): path for path in paths}.items()):
+        if steps in wall_s.index:
+            summary = SUITES["locomotion"].summarise(read_table(path).query(f"episode < {PROGRESS_EPISODES}"))
+            points.append(
+                {"env_steps": steps, "wall_s": wall_s[steps], "train": summary["train"], "ood": summary["ood"]}
+            )
+    return points
 
 
 def _error_rows(summary: Mapping[str, Any]) -> list[dict[str, Any]]:
