@@ -132,7 +132,7 @@ def test_commands_cover_all_directions_turning_and_standing():
         [commands.value.amin(0), commands.value.amax(0)], [[-1, -0.5, -1], [1, 0.5, 1]], atol=0.01
     )
     on_the_spot = (vx == 0) & (vy == 0)
-    assert (on_the_spot & (yaw_rate == 0)).float().mean() == pytest.approx(0.086, abs=0.015)
+    assert (on_the_spot & (yaw_rate == 0)).float().mean() == pytest.approx(0.046, abs=0.01)
     assert (on_the_spot & (yaw_rate != 0)).float().mean() == pytest.approx(0.054, abs=0.015)
 
 

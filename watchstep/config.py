@@ -174,7 +174,7 @@ class FpmConfig(Settings):
     cosine_decay: bool = True
     huber_delta: Rate = 0.01
     batch_size: Count = 1024
-    epochs: Annotated[int, Within(1, 1000)] = 25
+    epochs: Annotated[int, Within(1, 1000)] = 12
     noise_free: bool = False  # whether, in training, it reads the true state and not the actor's readings
 
 
@@ -314,7 +314,7 @@ PAPER: dict[str, Any] = {
         "gait_period": 0.0, "encoding": "base", "map_cells": (33, 21), "footing": False,
         "critic_cells": (33, 21), "critic_resolution": 0.05,
     },
-    "fpm": {"refit_every": 500, "samples": 500_000, "cosine_decay": False, "noise_free": True},
+    "fpm": {"refit_every": 500, "samples": 500_000, "epochs": 25, "cosine_decay": False, "noise_free": True},
     "ppo": {
         "robots": 8192, "rollout_steps": 24, "hidden": (512, 256, 128), "epochs": 5, "minibatches": 4,
         "desired_kl": 0.01, "gamma": 0.99, "lam": 0.95, "entropy": 0.005, "initial_std": 1.0, "activation": "elu",

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from watchstep.config import FpmConfig, Horizon
+from watchstep.config import Config, FpmConfig, Horizon
 from watchstep.perception.labels import slot_count
 from watchstep.settings import convert
 
@@ -33,7 +33,7 @@ class FootholdModel(pl.LightningModule):
         self.save_hyperparameters(ignore="config", logger=False)
         self.horizon, self.feet = convert("horizon", horizon, Horizon), feet
         self.slots = slot_count(self.horizon, feet)
-        self.config = config or FpmConfig(cosine_decay=False)
+        self.config = config or Config.from_preset("paper").fpm
         widths = [inputs, *self.config.hidden]
         layers: list[nn.Module] = []
         for before, after in itertools.pairwise(widths):
