@@ -40,3 +40,11 @@ def test_a_stored_data_set_opens(path):
     data = watchstep.FootholdData.load(path)
     assert data.terrain == ("flat", "stones") and data.inputs.shape == (100, 2, 56)
     assert len(data.samples().inputs) > 100
+
+
+@pytest.mark.parametrize("kept", [0, 3, 20])
+def test_a_truncated_metrics_table_is_named(tmp_path, kept):
+    folder = shutil.copytree(STORED / "v3/run", tmp_path / "run")
+    (folder / "metrics.csv").write_bytes((folder / "metrics.csv").read_bytes()[:kept])
+    with pytest.raises(watchstep.InputError, match=r"metrics\.csv is truncated"):
+        _ = watchstep.load(folder).metrics

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -118,14 +118,18 @@ def write_table(frame: pd.DataFrame, path: Path) -> Path:
     return path
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """Read what `write_table` wrote."""
+def read_table(path: Path, needed: Sequence[str] = (), rows: int | None = None) -> pd.DataFrame:
+    """Read what `write_table` wrote, or its first `rows`. It must have the columns that are `needed`."""
     import pandas as pd
 
     try:
-        frame = pd.read_csv(path, encoding="utf-8-sig", keep_default_na=False, na_values=[""], dtype={"run": str})
+        frame = pd.read_csv(
+            path, encoding="utf-8-sig", keep_default_na=False, na_values=[""], dtype={"run": str}, nrows=rows
+        )
+        if missing := [column for column in needed if column not in frame]:
+            raise ValueError(f"it has no column {missing[0]}")
     except ValueError as error:
-        raise InputError(f"{path} is not a table that watchstep wrote: {error}") from None
+        raise InputError(f"{path} is truncated, or not as watchstep wrote it: {error}") from None
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         frame[column] = frame[column].map(lambda cell: cell.removeprefix("'") if isinstance(cell, str) else cell)
     return frame

@@ -53,11 +53,11 @@ class Study:
         if found:
             return cls.of_runs(dict.fromkeys(found))
         if (path / "scores.csv").exists():
-            scores, curves, errors = (read_table(path / f"{name}.csv") for name in ("scores", "curves", "errors"))
-            progress = path / "progress.csv"  # sweeps before release 0.3 have none
-            return cls(
-                scores, curves, errors, read_table(progress) if progress.exists() else pd.DataFrame(columns=PROGRESS)
-            )
+            needed = {"scores": [*IDENTITY, "status"], "curves": IDENTITY + CURVES, "errors": IDENTITY + ERRORS}
+            scores, curves, errors = (read_table(path / f"{name}.csv", columns) for name, columns in needed.items())
+            newer = path / "progress.csv"  # sweeps before release 0.3 have none
+            progress = read_table(newer, PROGRESS) if newer.exists() else pd.DataFrame(columns=PROGRESS)
+            return cls(scores, curves, errors, progress)
         raise InputError(f"There are no runs in {source}, and no scores.csv.")
 
     @classmethod

@@ -19,6 +19,7 @@ from watchstep.errors import InputError, check_format
 from watchstep.files import write_atomically
 from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
+from watchstep.tables import read_table
 from watchstep.terrain.catalog import difficulty_of
 
 FORMAT_VERSION = 3
@@ -177,7 +178,7 @@ class Run(RunInfo):
 
 
 def read_metrics(folder: Path, iterations: int | None = None) -> pd.DataFrame:
-    table = pd.read_csv(folder / "metrics.csv", nrows=iterations, encoding="utf-8")
+    table = read_table(folder / "metrics.csv", PROGRESS, iterations)
     return table if iterations is None else table[table.iteration <= iterations]
 
 
