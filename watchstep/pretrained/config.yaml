@@ -1,5 +1,5 @@
 perception: fpm
-steps: 48000000
+steps: 40000000
 seed: 0
 threads: 0
 sim: mujoco
@@ -17,14 +17,14 @@ terrain:
   cell_size: 0.0
   height_scale: 0.0
   black_is_unknown: false
-commands: {max_vx: 1.0, max_vy: 0.5, max_yaw_rate: 1.0, heading_gain: 0.5, hold_s: 7.0, stand: 0.08, turn: 0.06,
-  forward: 0.25, hurry: 0.75, hurry_speed: 0.48}
+commands: {max_vx: 1.0, max_vy: 0.5, max_yaw_rate: 1.0, heading_gain: 0.5, hold_s: 7.0, stand: 0.04, pause: 0.3,
+  turn: 0.06, forward: 0.25, hurry: 0.75, hurry_speed: 0.48}
 episode: {length_s: 10.0, max_tilt: 0.8, min_height: 0.45, hole_depth: 0.15}
-rewards: {track_velocity: 2.0, track_yaw_rate: 0.7, progress: 1.5, turning: 2.0, stand_pose: 0.8, upright: 0.0,
-  gait: 0.5, clearance: 0.8, tilt: -4.0, roll_pitch_rate: -0.03, vertical_velocity: 0.0, crouch: -20.0,
-  hip_twist: -1.0, hip_deviation: 0.0, waist_deviation: 0.0, arm_deviation: 0.0, action_rate: -0.02, pace: -0.3,
-  torque: 0.0, acceleration: 0.0, slip: -0.3, overhang: -1.0, stumble: -0.5, feet_close: -5.0, body_contact: 0.0,
-  termination: 0.0, velocity_width: 0.2, yaw_rate_width: 0.8, steep_speed: 0.56, floor_at_zero: true}
+rewards: {track_velocity: 2.0, track_yaw_rate: 0.7, progress: 1.5, turning: 2.0, stand_pose: 0.8, restless: -1.5,
+  upright: 0.0, gait: 0.5, clearance: 0.8, tilt: -4.0, roll_pitch_rate: -0.03, vertical_velocity: 0.0,
+  crouch: -20.0, hip_twist: -1.0, hip_deviation: 0.0, waist_deviation: 0.0, arm_deviation: 0.0, action_rate: -0.02,
+  pace: -0.3, torque: 0.0, acceleration: 0.0, slip: -0.3, overhang: -1.0, stumble: -0.5, feet_close: -5.0,
+  body_contact: 0.0, termination: 0.0, velocity_width: 0.2, yaw_rate_width: 0.8, steep_speed: 0.56, floor_at_zero: true}
 noise: {lin_vel: 0.1, ang_vel: 0.2, gravity: 0.03, joint_pos: 0.01, joint_vel: 1.0, heights: 0.01, map_drift: 0.015,
   unknown_cells: 0.04, faulty_every: 4}
 randomisation:
@@ -55,15 +55,15 @@ fpm:
   cosine_decay: true
   huber_delta: 0.01
   batch_size: 1024
-  epochs: 25
+  epochs: 12
   noise_free: false
 ppo:
   robots: 512
   rollout_steps: 16
   hidden: [256, 128]
   activation: swish
-  epochs: 3
-  minibatches: 4
+  epochs: 2
+  minibatches: 6
   learning_rate: 0.001
   desired_kl: 0.03
   gamma: 0.98
