@@ -6,6 +6,9 @@ import watchstep
 from watchstep import Config, InputError
 from watchstep.evaluation import scoring, suites
 from watchstep.evaluation.trials import trial_config
+from watchstep.terrain import shapes
+from watchstep.terrain.catalog import TERRAINS, Terrain
+from watchstep.terrain.tile import Tile
 
 TIME = np.arange(501)[:, None] * 0.02
 
@@ -126,3 +129,13 @@ def test_bad_requests(options, cause):
 def test_collecting_too_much_is_refused():
     with pytest.raises(InputError, match="the limit is 4,000,000"):
         watchstep.collect_footholds(robots=16000, seconds=3600)
+
+
+def test_a_named_terrain_is_scored_at_the_difficulty_asked_for(pretrained, monkeypatch):
+    def pen(extent, difficulty, rng):  # walls 3 m from the middle, 1 m high at the hardest and buried at the easiest
+        walls = shapes.ring(3, 3.5, top=difficulty - 0.01, bottom=-1)
+        return Tile(extent, np.concatenate([shapes.slab(extent), walls]))
+
+    monkeypatch.setitem(TERRAINS, "pen", Terrain(pen))
+    free, penned = (watchstep.evaluate(pretrained, episodes=6, terrain="pen", difficulty=d, threads=1) for d in (0, 1))
+    assert free["pen"] > 85 and free.episodes.distance.max() > 7 > penned.episodes.distance.max()

@@ -26,7 +26,7 @@ from watchstep.settings import convert
 from watchstep.sim import require_host
 from watchstep.task.curriculum import Course
 from watchstep.terrain import benchmarks
-from watchstep.terrain.catalog import tile_rng
+from watchstep.terrain.catalog import make_tile, tile_rng
 from watchstep.terrain.height_map import HeightMap
 from watchstep.terrain.tile import MARGIN, Tile
 
@@ -39,7 +39,7 @@ class Round:
     episodes: int  # per terrain
     seed: int
     threads: int
-    own: HeightMap | None
+    own: dict[str, Tile]  # in place of the suite's terrains
     sim: str
 
     def draw(self, name: str, terrains: int, low: list[float], high: list[float]) -> np.ndarray:
@@ -51,7 +51,7 @@ class Round:
 
     def locomotion_trials(self) -> tuple[Trials, pd.DataFrame]:
         if self.own:
-            groups, tiles = {"file": "file"}, {"file": self.own.tile(benchmarks.LOCOMOTION_SIZE + 2 * MARGIN)}
+            groups, tiles = {name: name for name in self.own}, self.own
         else:
             groups = benchmarks.group_of(benchmarks.LOCOMOTION)
             tiles = {name: benchmarks.locomotion_tile(name, self.seed) for name in groups}
@@ -145,7 +145,8 @@ def episodes_path(
 
 def evaluate(
     run: str | Path | Run = "pretrained", suite: str = "locomotion", episodes: int | str | None = None, *,
-    seed: int = 0, terrain: HeightMap | None = None, threads: int = 0, progress: bool = False, sim: str = "mujoco",
+    seed: int = 0, terrain: HeightMap | str | None = None, difficulty: float = 0.5, threads: int = 0,
+    progress: bool = False, sim: str = "mujoco",
 ) -> Scores:  # fmt: skip
     """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
 
@@ -154,7 +155,9 @@ def evaluate(
         suite: `locomotion`, `corridor` or `footholds`.
         episodes: how many per terrain, or "paper" for the paper's count.
         seed: for the terrain, the starts and the commands. Runs given the same seed face the same episodes.
-        terrain: your own, in place of the 13 of the locomotion and foothold suites. Robots start near its middle.
+        terrain: your own heights, or a name from `TERRAINS`, in place of the 13 of the locomotion and foothold suites.
+            Robots start near its middle.
+        difficulty: of a named terrain, from -1 to 1.
         threads: 0 for every core.
         progress: whether to show a progress bar.
         sim: the host, `mujoco` or `isaac`, whichever the run was trained on.
@@ -169,9 +172,16 @@ def evaluate(
         raise InputError(f"The method {run.config.perception!r} predicts no footholds. Use another suite.")
     rounds, size = [], chosen.per_round * (10 if terrain else 1)
     for done in tqdm(range(0, count, size), desc=suite, unit="round", disable=not progress):
-        rows = chosen.play(Round(run, min(size, count - done), (seed << 20) + done // size, threads, terrain, sim))
+        draw = (seed << 20) + done // size
+        rows = chosen.play(Round(run, min(size, count - done), draw, threads, _own(terrain, difficulty, draw), sim))
         rounds.append(rows.assign(episode=rows.episode + done))
     table = pd.concat(rounds, ignore_index=True)
     scores = Scores(chosen.summarise(table))
     scores.episodes = table
     return scores
+
+
+def _own(terrain: HeightMap | str | None, difficulty: float, seed: int) -> dict[str, Tile]:
+    if isinstance(terrain, str):
+        return {terrain: make_tile(terrain, difficulty, seed, benchmarks.LOCOMOTION_SIZE)}
+    return {"file": terrain.tile(benchmarks.LOCOMOTION_SIZE + 2 * MARGIN)} if terrain else {}
