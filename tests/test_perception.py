@@ -1,8 +1,10 @@
+import gc
 import os
 import random
 import signal
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -186,6 +188,19 @@ def test_a_fit_leaves_the_process_as_it_was(walking):
         assert process() == before
     assert torch.equal(models[0].head.weight, models[1].head.weight)
     assert not torch.equal(models[0].head.weight, models[2].head.weight)
+
+
+def test_the_samples_of_earlier_fits_do_not_pile_up(walking):
+    samples = walking.samples()
+    inputs = weakref.ref(samples.inputs)
+    gc.disable()
+    try:
+        fit_fpm(samples, samples, config=FpmConfig(epochs=1))
+        del samples
+        fit_fpm(walking.samples(), config=FpmConfig(epochs=1))
+        assert inputs() is None
+    finally:
+        gc.enable()
 
 
 def test_patches_hold_the_stairs_ahead_of_a_turned_robot():

@@ -67,7 +67,7 @@ class Learner(TaskPPO):
 
     def collect(self) -> None:
         # Between physics steps torch has only small tensors, and its idle threads would spin on the physics' cores.
-        with torch.no_grad(), torch_threads(1):
+        with torch.inference_mode(), torch_threads(1):
             observations = self.env.get_observations().to(self.device)
             for _ in range(self.config.ppo.rollout_steps):
                 observations, reward, done, extras = self.env.step(self.act(observations).to(self.env.device))

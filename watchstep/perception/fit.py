@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -38,6 +39,7 @@ def fit_fpm(
         raise InputError("There are too few steps to fit on. Record more walking.")
     if train.footholds.shape[1] != slot_count(horizon, feet):
         raise InputError(f"These samples were not labelled for horizon {horizon}; use data.samples({horizon}).")
+    gc.collect()  # Lightning leaves each fit's samples in cycles, which would pile up over a long run
     device = train.inputs.device
     with _undisturbed(), torch_threads(1), deferred_interrupt() as interrupt:  # too small a network for more
         torch.default_generator.manual_seed(seed)
