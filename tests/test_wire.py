@@ -32,8 +32,8 @@ def test_one_command_rehearses_standing_walking_over_boxes_and_stopping(exported
     assert [line.split()[2] for line in Path(report["log"]).with_suffix(".txt").read_text().splitlines()] == [
         "Passive.", "A", "Standing.", "Walking.", "Passive:", "Stopped,",
     ]  # fmt: skip
-    data = FootholdData.load(report["log"])
-    assert 12 <= data.touchdowns().sum() <= 18  # 6 s at 2.5 steps a second, and a few to stop
+    touchdowns = FootholdData.load(report["log"]).touchdowns()  # 1 s of standing, 6 of walking, 2 of standing
+    assert 12 <= touchdowns[50:350].sum() <= 18 and touchdowns[-50:].sum() <= 1
 
 
 @pytest.fixture(scope="module")
