@@ -190,6 +190,15 @@ def test_a_fit_leaves_the_process_as_it_was(walking):
     assert not torch.equal(models[0].head.weight, models[2].head.weight)
 
 
+def test_under_slurm_a_fit_passes_over_another_jobs_checkpoint(walking, tmp_path, monkeypatch):
+    samples, quick = walking.samples().select(torch.arange(2000)), FpmConfig(epochs=1)
+    alone = fit_fpm(samples, config=quick)[0]
+    (tmp_path / "hpc_ckpt_1.ckpt").write_bytes(b"somebody else's")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    assert torch.equal(fit_fpm(samples, config=quick)[0].head.weight, alone.head.weight)
+
+
 def test_the_samples_of_earlier_fits_do_not_pile_up(walking):
     samples = walking.samples()
     inputs = weakref.ref(samples.inputs)

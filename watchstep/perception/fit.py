@@ -50,6 +50,7 @@ def fit_fpm(
             accelerator=device.type,
             devices=[device.index] if device.index is not None else 1,
             plugins=[LightningEnvironment()],  # one process, even under torchrun or Slurm
+            default_root_dir=os.devnull,  # under Slurm it would load any `hpc_ckpt` in the working folder
             max_epochs=model.config.epochs,
             callbacks=[curves],
             logger=False,
