@@ -120,6 +120,12 @@ def test_a_step_with_resets_never_waits_for_the_device(preset):
     assert done.tolist() == [True, False, False, False] and waits.calls > 500 and not waits.found
 
 
+def test_a_reset_with_the_same_seed_gives_the_same_start():
+    with calm_env([make_tile("flat")], 4, sim="isaac") as host:
+        first, other, again = (host.env.reset(seed=seed)[0]["policy"].clone() for seed in (1, 2, 1))
+    assert torch.allclose(first, again, atol=1e-5) and not torch.allclose(first, other, atol=1e-2)
+
+
 def test_the_environment_cell_runs_twice_in_one_kernel(tmp_path):
     docs = (Path(__file__).parents[1] / "docs/isaac-lab.md").read_text(encoding="utf-8")
     cell = next(block for block in docs.split("```") if "G1Env(cfg)" in block).removeprefix("python")

@@ -59,6 +59,11 @@ class G1Env(DirectRLEnv):
         self.physics = IsaacPhysics(self.scene, task)
         self.physics.place(everyone, start)
 
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:  # Isaac Lab seeds only the global streams
+            self.task.dice.generator.manual_seed(self.seed(seed) + 2**31)
+        return super().reset(options=options)
+
     def _pre_physics_step(self, actions: Tensor) -> None:
         task, self.substep = self.task, 0
         self.physics.start_step(task.act(actions), task.disturbances.torso_force(task.course.mean_level()))
