@@ -77,6 +77,13 @@ def test_slurm_gets_one_array_with_the_options(tmp_path, monkeypatch):
         watchstep.sweep(tmp_path / "out", ["hm"], [0], TINY, slurm={"partishun": "short"}, **options)
 
 
+def test_adding_a_seed_keeps_the_earlier_ones_in_the_tables(tmp_path, tiny_run):
+    shutil.copytree(tiny_run.folder, tmp_path / "fpm_seed0")
+    added = watchstep.sweep(tmp_path, ["fpm"], [1], TINY, suite_names=[], steps=1, progress=False)
+    assert added.seed.tolist() == [1] and read_table(tmp_path / "scores.csv").seed.tolist() == [0, 1]
+    assert read_table(tmp_path / "curves.csv").groupby("seed").size().tolist() == [8, 1]
+
+
 def test_a_misspelt_method_stops_the_sweep_before_any_work(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'blind'"):
         watchstep.sweep(tmp_path / "out", ["fpm", "blnd"], [0], TINY)

@@ -25,7 +25,7 @@ from tqdm.auto import tqdm
 from watchstep.config import Config, Seed
 from watchstep.errors import InputError
 from watchstep.evaluation import suites
-from watchstep.evaluation.study import ERROR_FILE, PROGRESS_EPISODES, Study
+from watchstep.evaluation.study import ERROR_FILE, PROGRESS_EPISODES, Study, runs_in
 from watchstep.learning import runs
 from watchstep.perception.views import METHODS
 from watchstep.process import available_cores
@@ -98,7 +98,7 @@ def sweep(
     episodes: int | str | None = None, score_every: int = 0, workers: int = 0, executor: str = "local",
     slurm: Mapping[str, Any] | None = None, progress: bool = True, **overrides: Any,
 ) -> pd.DataFrame:  # fmt: skip
-    """Train and evaluate each method with each seed, and return the table that is also saved as `scores.csv`.
+    """Train and evaluate each method with each seed, and return their rows of the folder's `scores.csv`.
 
     Finished runs are skipped and broken ones resumed. One that crashes is a row with its error.
 
@@ -144,8 +144,9 @@ def sweep(
             _run_locally(pending, workers or max(available_cores() // config.threads, 1), bar)
         elif pending:
             _run_on_slurm(pending, folder, {"array_parallelism": workers or MAX_RUNS, **(slurm or {})}, bar)
-    study = Study.of_runs({job.folder: job.config for job in jobs}, counts)
-    study.save(folder)
+    asked = {job.folder: job.config for job in jobs}
+    study, earlier = Study.of_runs(asked, counts), [path for path in runs_in(folder) if path not in asked]
+    (Study.joined([Study.of_runs(dict.fromkeys(earlier)), study]) if earlier else study).save(folder)
     return study.scores
 
 

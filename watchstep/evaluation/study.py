@@ -42,15 +42,16 @@ class Study:
     def load(cls, sources: str | Path | Sequence[str | Path] = ()) -> Study:
         """Gather run folders, folders of them, and folders of saved tables. With none, the study in `data/`."""
         paths = [sources] if isinstance(sources, str | Path) else list(sources)
-        parts = [cls._load_one(path) for path in paths or [bundled("data") / "study"]]
+        return cls.joined([cls._load_one(path) for path in paths or [bundled("data") / "study"]])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Study]) -> Study:
         return cls(*(pd.concat([getattr(p, f.name) for p in parts], ignore_index=True) for f in fields(cls)))
 
     @classmethod
     def _load_one(cls, source: str | Path) -> Study:
         path = runs.folder_of(source)
-        folders = [path, *sorted(path.glob("*/"))]
-        found = [folder for folder in folders if runs.checkpoints(folder) or (folder / ERROR_FILE).exists()]
-        if found:
+        if found := runs_in(path):
             return cls.of_runs(dict.fromkeys(found))
         if (path / "scores.csv").exists():
             needed = {"scores": [*IDENTITY, "status"], "curves": IDENTITY + CURVES, "errors": IDENTITY + ERRORS}
@@ -148,6 +149,12 @@ class Study:
         return table.assign(
             times_fewer_steps=final.env_steps / table.env_steps, times_sooner=final.wall_s / table.wall_s
         )
+
+
+def runs_in(path: Path) -> list[Path]:
+    """Of a folder and those just inside it, the ones that hold a run, or the note of one that crashed."""
+    folders = [path, *sorted(path.glob("*/"))]
+    return [folder for folder in folders if runs.checkpoints(folder) or (folder / ERROR_FILE).exists()]
 
 
 def half_width(values: pd.Series) -> float:
