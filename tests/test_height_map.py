@@ -60,6 +60,7 @@ def test_random_tables_survive_every_separator(tmp_path):
         (CLEAN.replace("1.25", "-9999"), "leave unknown cells empty"),
         (CLEAN.replace("1.25", "inf"), "infinite"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"0,1\n1,0\n0,2\n3,1\n2,2\nSurveyed in May\n", "line 6, column 1: 'Surveyed in May' is not a number"),
         ("", "no rows of numbers"),
     ],
 )

@@ -85,11 +85,11 @@ def read_numbers(path: Path, wanted: Callable[[str], bool] | None = None) -> Tab
 
 
 def _separator(lines: list[str]) -> str | None:
-    """The separator of the lower rows, which are below any title; None for spaces."""
+    """The separator of most of the lower rows, which are below any title; None for spaces."""
     sample = [re.sub(r'"[^"]*"', "0", line).strip(" ") for line in lines[len(lines) // 2 :][:20]]
     if sample and all(re.fullmatch(r"-?\d+(,\d+)?( +-?\d+(,\d+)?)+", line) for line in sample):
         return None
-    return next((mark for mark in ";\t|," if sample and all(mark in line for line in sample)), None)
+    return next((mark for mark in ";\t|," if sum(mark in line for line in sample) > len(sample) / 2), None)
 
 
 def _numbers(cells: list[str], decimal_comma: bool) -> list[float | None]:
