@@ -3,7 +3,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 from helpers import TINY
 
 from watchstep import Config, InputError
@@ -24,6 +26,7 @@ from watchstep.cli import main
         ("train --out run --ppo.robots=1e9", "ppo.robots must be between 1 and 16,384"),
         ("train --out run --ppo.robots 16000 --ppo.rollout_steps 1000", "ppo.robots x ppo.rollout_steps"),
         ("train --out run --observation.map_cells 5001,5001", "observation.map_cells must be between"),
+        ("train --out run --ppo.hidden " + ",".join(["4096"] * 7), "limited to 100 million weights"),
         ("train --out run --observation.patch_cells 6,6", "must be odd"),
         ("train --out run --preset papr", "Did you mean 'paper'"),
         ("train --out run --perception fmp", "Did you mean 'fpm'"),
@@ -45,6 +48,13 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, cause, tmp_path, 
     printed = capsys.readouterr()
     assert cause in printed.err and printed.err.count("\n") == 1 and not printed.out
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_running_out_of_memory_gets_one_line(allocate, monkeypatch, capsys):
+    monkeypatch.setattr("watchstep.training.train", lambda *_, **__: allocate(2**57))
+    assert main(["train", "--out", "run"]) == 1
+    assert capsys.readouterr().err.startswith("watchstep: out of memory.")
 
 
 def test_train_with_overrides_then_resume_with_only_the_steps(tmp_path, capsys):

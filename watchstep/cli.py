@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,9 +90,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm, e.g. partition=cpu time=240")
 
     bench = command("bench", "Time every feature, small and large.")
-    bench.add_argument(
-        "--only", nargs="+", metavar="PART", help="training, paper, methods, features, runtime, widgets or unilab"
-    )
+    parts = "training, processes, paper, methods, features, runtime, widgets or unilab"
+    bench.add_argument("--only", nargs="+", metavar="PART", help=parts)
     bench.add_argument("--threads", default=2, metavar="N", help="default: %(default)s")
 
     for parser in (train, sweep):
@@ -290,6 +290,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:  # on the robot's computer
         print(f"watchstep: this command needs {error.name}, which is not installed.", file=sys.stderr)
         return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|(enough|out of) memory", str(error)):
+            raise  # torch's, on any device, are told apart only by their words
+        print("watchstep: out of memory. Training needs less with a smaller --ppo.robots.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("watchstep: interrupted. Any training under way was saved.", file=sys.stderr)
         return 130

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -252,6 +253,9 @@ class Config(Settings):
             ),
             "ppo.robots x ppo.rollout_steps x the cells observed is over the limit of 500 million": (
                 samples * (math.prod(seen.critic_cells) + max(2 * math.prod(seen.patch_cells), 693)) <= 5e8
+            ),
+            "ppo.hidden and fpm.hidden are each limited to 100 million weights": all(
+                sum(map(math.prod, itertools.pairwise(part.hidden))) <= 1e8 for part in (self.ppo, self.fpm)
             ),
             "every weight in rewards is zero": any(getattr(self.rewards, name) for name in NO_REWARDS),
         }

@@ -198,7 +198,10 @@ def _varied(
     template: mujoco.MjModel, scratch: mujoco.MjData, friction: float, mass_scale: np.ndarray, torso_com: np.ndarray,
     gain_scale: np.ndarray,
 ) -> mujoco.MjModel:  # fmt: skip
-    model, legs = copy.copy(template), slice(g1.LEG_JOINTS)
+    try:
+        model, legs = copy.copy(template), slice(g1.LEG_JOINTS)
+    except RuntimeError as error:  # MuJoCo gives no reason
+        raise MemoryError("There is no room for another robot's model.") from error
     model.pair_friction[:, :2] = friction
     model.body_mass[1:] *= mass_scale[: model.nbody - 1]
     model.body_inertia[1:] *= mass_scale[: model.nbody - 1, None]
