@@ -120,6 +120,16 @@ def test_a_step_with_resets_never_waits_for_the_device(preset):
     assert done.tolist() == [True, False, False, False] and waits.calls > 500 and not waits.found
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_the_default_device_is_refused_with_the_option_to_add():
+    from watchstep.sim.isaac.env import G1Env, LabEnvCfg
+
+    cfg = LabEnvCfg()
+    cfg.sim.device = "cuda:0"
+    with pytest.raises(InputError, match="--device cpu"):
+        G1Env(cfg)
+
+
 def test_a_reset_with_the_same_seed_gives_the_same_start():
     with calm_env([make_tile("flat")], 4, sim="isaac") as host:
         first, other, again = (host.env.reset(seed=seed)[0]["policy"].clone() for seed in (1, 2, 1))

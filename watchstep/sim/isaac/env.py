@@ -19,6 +19,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
+from watchstep.errors import InputError
 from watchstep.learning import runs
 from watchstep.learning.learner import new_training
 from watchstep.sim.host import Host
@@ -44,6 +45,8 @@ class G1Env(DirectRLEnv):
         **more: Any,
     ) -> None:
         """Without a `task`, that which `cfg.watchstep` describes is built, with an untrained `policy`."""
+        if "cuda" in cfg.sim.device and not torch.cuda.is_available():
+            raise InputError("Isaac Lab was told to use a GPU, as `isaaclab` does by default. Add --device cpu.")
         for earlier in list(self._open):
             earlier.close()
         if task is None:
