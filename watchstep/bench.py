@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 import time
@@ -51,6 +52,22 @@ def _training(threads: int, scratch: Path) -> dict[str, float]:
     return {
         "steps_per_s": steps / seconds(lambda: watchstep.train(scratch / "run", config, steps=steps, progress=False))
     }
+
+
+def _processes(threads: int, scratch: Path) -> dict[str, float]:
+    """The same steps and the one refit, in a process for each thread. Starting Python is timed too."""
+    config = Config()
+    iterations = -(-config.fpm.refit_every // threads)
+    steps = iterations * threads * config.steps_per_iteration
+    command = [
+        sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1",
+        f"--nproc-per-node={threads}", "-m", "watchstep", "train", f"--out={scratch / 'run'}", f"--steps={steps}",
+        f"--fpm.refit_every={iterations}", "--threads=1",
+    ]  # fmt: skip
+    try:
+        return {"steps_per_s": steps / seconds(partial(subprocess.run, command, check=True, capture_output=True))}
+    except subprocess.CalledProcessError as error:
+        raise OSError(f"torchrun failed: {error.stderr.decode(errors='replace')[-600:]}") from None
 
 
 def _paper(threads: int, scratch: Path) -> dict[str, float]:
@@ -156,6 +173,7 @@ def _widgets(threads: int, scratch: Path) -> dict[str, float]:
 
 PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
     "training": _training,
+    "processes": _processes,
     "paper": _paper,
     "methods": _methods,
     "features": _features,
@@ -166,8 +184,12 @@ PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
 
 
 def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]:
-    """Run the named parts, or all. Each rate comes with its ratio to the plain baseline, timed before and after it."""
-    possible = [name for name in PARTS if name != "unilab" or os.environ.get(peer.VARIABLE)]
+    """Run the named parts, or all. Each rate comes with its ratio to the plain baseline, timed before and after it.
+
+    `processes` runs only when it is named, since torchrun opens a port.
+    """
+    left_out = ["processes"] if os.environ.get(peer.VARIABLE) else ["processes", "unilab"]
+    possible = [name for name in PARTS if name not in left_out]
     threads, parts = convert("threads", threads, Count), list(only or possible)
     for name in set(parts) - PARTS.keys():
         raise unknown("part", name, PARTS)

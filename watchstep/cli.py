@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -167,7 +168,8 @@ def _config(args: argparse.Namespace) -> Config | None:
 def _train(args: argparse.Namespace) -> None:
     config = _config(args)
     run = watchstep.train(args.out, config, resume=args.resume, **_changes(args))
-    print(f"{args.out}: {run.env_steps:,} steps, mean terrain level {run.terrain_level:.2f}")
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{args.out}: {run.env_steps:,} steps, mean terrain level {run.terrain_level:.2f}")
 
 
 def _evaluate(args: argparse.Namespace) -> None:

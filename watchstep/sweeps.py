@@ -139,6 +139,8 @@ def sweep(
         with contextlib.suppress(runs.DamagedCheckpoint):
             plan(job.folder, job.config, resume=True)
     pending = [job for job in jobs if not job.finished()]
+    if pending and executor == "slurm" and not submitit.SlurmExecutor.affinity() > 0:
+        raise InputError("Slurm's commands were not found on this machine. Leave the executor at local.")
     with tqdm(total=len(jobs), initial=len(jobs) - len(pending), unit="run", disable=not progress) as bar:
         if executor == "local":
             _run_locally(pending, workers or max(available_cores() // config.threads, 1), bar)
@@ -183,8 +185,6 @@ def _run_locally(jobs: Sequence[Job], workers: int, bar: tqdm) -> None:
 
 
 def _run_on_slurm(jobs: Sequence[Job], folder: Path, options: Mapping[str, Any], bar: tqdm) -> None:
-    if not submitit.SlurmExecutor.affinity() > 0:
-        raise InputError("Slurm's commands were not found on this machine. Leave the executor at local.")
     executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=100)
     defaults = {"job_name": "watchstep", "time": 24 * 60, "cpus_per_task": jobs[0].config.threads, "mem": "8G"}
     try:
