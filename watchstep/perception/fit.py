@@ -99,8 +99,9 @@ class _Curves(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         trainer.should_stop = self.interrupt.is_set()
         for name, samples in self.splits.items():
-            loss = model.loss(samples.inputs, samples.footholds, samples.observed).item()
-            error = 100 * foothold_errors(model(samples.inputs), samples).nanmean().item()
+            predicted = torch.cat([model(rows) for rows in samples.inputs.split(2048)])  # small enough for the cache
+            loss = model.loss_of(predicted, samples.footholds, samples.observed).item()
+            error = 100 * foothold_errors(predicted, samples).nanmean().item()
             self.rows.append({"epoch": trainer.current_epoch + 1, "split": name, "loss": loss, "error_cm": error})
 
 

@@ -63,8 +63,11 @@ class FootholdModel(pl.LightningModule):
         self.std.copy_(torch.where(std > 1e-4, std, 1.0))
 
     def loss(self, inputs: Tensor, footholds: Tensor, observed: Tensor) -> Tensor:
+        return self.loss_of(self(inputs), footholds, observed)
+
+    def loss_of(self, predicted: Tensor, footholds: Tensor, observed: Tensor) -> Tensor:
         """The Huber loss, averaged over the coordinates that were observed."""
-        each = nn.functional.huber_loss(self(inputs), footholds, reduction="none", delta=self.config.huber_delta)
+        each = nn.functional.huber_loss(predicted, footholds, reduction="none", delta=self.config.huber_delta)
         return (each * observed[..., None]).sum() / (2 * observed.sum().clamp(min=1))
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
