@@ -36,7 +36,7 @@ class TopAndSide:
         self.figure = Figure(figsize=(10, 3.6), dpi=90)
         self.figure.set_layout_engine("none")
         self.side, self.top = self.figure.subplots(
-            1, 2, gridspec_kw={"left": 0.07, "right": 0.99, "bottom": 0.14, "top": 0.9}
+            1, 2, gridspec_kw={"left": 0.085, "right": 0.99, "bottom": 0.14, "top": 0.9}
         )
         self.profile = self.side.fill([0], [0], color="#b9b09a", lw=0)[0]
         self.image = self.top.imshow(np.zeros((1, 1)), origin="lower", cmap=GROUND, interpolation="nearest")
@@ -52,7 +52,7 @@ class TopAndSide:
             ax.set(xlabel="x (m)", ylabel=label, aspect="equal")
             ax.grid(False)
         self.figure.legend(handles=[footholds, *patches], ncols=3, loc="upper right", frameon=False)
-        self.caption = self.figure.text(0.07, 0.93, "", parse_math=False)
+        self.caption = self.figure.text(0.085, 0.93, "", parse_math=False)
 
     def load(self, replay: Replay) -> None:
         self.replay, (x0, x1, y0, y1) = replay, replay.ground.bounds
