@@ -15,8 +15,9 @@ def blocks_of(ground, rng):
     start = rng.uniform(0.8, 1.2)
     if ground == "flat":
         return [(-9, 9, -9, 9, 0)]
-    if ground == "gap":
-        return [(-9, start, -9, 9, 0), (start + 0.3, 9, -9, 9, 0)]
+    if ground.endswith(("gap", "drop")):
+        size = int(ground.split()[0]) / 100
+        return [(-9, start, -9, 9, 0), (start + size, 9, -9, 9, 0) if "gap" in ground else (start, 9, -9, 9, -size)]
     if ground == "stones":
         rows = [(start + 0.1 + 0.5 * i, rng.uniform(0, 0.5)) for i in range(8)]
         stones = [(x, x + 0.4, y + 0.5 * j, y + 0.5 * j + 0.4, 0) for x, y in rows for j in range(-5, 4)]
@@ -86,7 +87,13 @@ def test_crosses_flat_ground_at_2_ms_with_noise_and_10_ms_of_delay(outside, requ
     assert crossed >= 9
 
 
-@pytest.mark.parametrize(("ground", "needed"), [("stairs up", 8), ("stairs down", 8), ("stones", 8), ("gap", 7)])
+@pytest.mark.parametrize(
+    ("ground", "needed"),
+    [
+        ("stairs up", 8), ("stairs down", 8), ("stones", 8), ("30 cm gap", 7), ("55 cm gap", 7),
+        pytest.param("60 cm drop", 7, marks=pytest.mark.xfail(strict=True, reason="the paper's robot does it")),
+    ],
+)  # fmt: skip
 def test_the_pretrained_policy_crosses_hard_ground_there_too(outside, exported, ground, needed):
     xml, speeds = outside / "g1/g1_capsules.xml", np.linspace(0.5, 0.8, 10)
     crossed = sum(crosses_four_metres(exported, xml, seed, speed, ground) for seed, speed in enumerate(speeds))
