@@ -28,11 +28,13 @@ def test_one_command_rehearses_standing_walking_over_boxes_and_stopping(exported
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     report = json.loads(done.stdout)
     assert (report["fell"], report["refused"], report["damped"]) == (False, 0, True), done.stderr
-    assert report["distance_m"] > 2.5 and report["final_speed"] < 0.1
+    assert report["distance_m"] > 2.5 and report["final_speed"] < 0.3  # it sways, and may take a step to balance
     assert [line.split()[2] for line in Path(report["log"]).with_suffix(".txt").read_text().splitlines()] == [
         "Passive.", "A", "Standing.", "Walking.", "Passive:", "Stopped,",
     ]  # fmt: skip
-    touchdowns = FootholdData.load(report["log"]).touchdowns()  # 1 s of standing, 6 of walking, 2 of standing
+    walk = FootholdData.load(report["log"])  # 1 s of standing, 6 of walking, 2 of standing
+    assert (walk.base_pos[-1] - walk.base_pos[-51]).norm() < 0.15
+    touchdowns = walk.touchdowns()
     assert 12 <= touchdowns[50:350].sum() <= 18 and touchdowns[-50:].sum() <= 1
 
 
