@@ -82,7 +82,7 @@ def test_evaluate_prints_json_and_keeps_the_episodes(tmp_path, tiny_run, capsys)
 
 
 def test_help_and_import_load_nothing_heavy():
-    code = "import sys, watchstep.cli as c; c._parsers(); print({'torch', 'mujoco', 'numpy'} & set(sys.modules))"
+    code = "import sys, watchstep.cli as c; c._parser(); print({'torch', 'mujoco', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -6,7 +6,8 @@ import watchstep
 
 LAYERS = [
     "errors frames", "deploy", "files process settings tables config", "robot", "terrain", "perception", "task",
-    "learning", "sim", "training evaluation exporting sweeps viz", "labs bench notebook cli __main__ __init__",
+    "learning", "sim",
+    "training evaluation exporting sweeps viz rehearsal", "labs bench notebook cli __main__ __init__",
 ]  # fmt: skip
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 

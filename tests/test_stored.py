@@ -9,7 +9,7 @@ from helpers import assert_parity
 
 import watchstep
 from watchstep.deploy.runtime import EXPORT_FORMAT
-from watchstep.learning import runs
+from watchstep.learning import migrations, runs
 from watchstep.perception import dataset
 from watchstep.sim.mujoco.playback import OnnxPolicy
 
@@ -30,7 +30,7 @@ def test_every_format_version_has_a_file():
         return set(range(1, newest + 1))
 
     checkpoints = [runs.read_tensors(path) for path in STORED.glob("*/run/*.pt")]
-    assert {content["format_version"] for content in checkpoints} == versions(runs.FORMAT_VERSION)
+    assert {content["format_version"] for content in checkpoints} == versions(migrations.FORMAT_VERSION)
     assert {OnnxPolicy(folder).meta["format_version"] for folder in VERSIONS} == versions(EXPORT_FORMAT)
     assert {int(np.load(path)["format_version"]) for path in DATA_SETS} == versions(dataset.FORMAT_VERSION)
 

@@ -23,7 +23,7 @@ from watchstep.robot import g1
 OUTPUTS = ["joint_targets", "footholds", "next_state"]
 REQUIREMENTS = b"numpy\nonnxruntime>=1.20\n"
 PACKAGE = Path(__file__).parent
-DRIVER = ("__init__.py", "cli.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
+DRIVER = ("__init__.py", "cli/*.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
 
 
 def standing_inputs(run: Run) -> dict[str, torch.Tensor]:

@@ -13,9 +13,9 @@ from torch import Tensor
 from watchstep.config import STEP_DT, Config
 from watchstep.errors import TrainingError
 from watchstep.learning import ranks
+from watchstep.learning.migrations import FORMAT_VERSION
 from watchstep.learning.networks import Policy
 from watchstep.learning.ppo import TaskPPO, require_finite
-from watchstep.learning.runs import FORMAT_VERSION
 from watchstep.process import torch_threads
 from watchstep.task.curriculum import Curriculum
 from watchstep.task.task import Task

@@ -15,36 +15,19 @@ import pandas as pd
 import torch
 
 from watchstep.config import Config
-from watchstep.errors import InputError, check_format
+from watchstep.errors import InputError
 from watchstep.files import write_atomically
+from watchstep.learning.migrations import PROGRESS, DamagedCheckpoint, upgrade
 from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
 from watchstep.tables import read_table
 from watchstep.terrain.catalog import difficulty_of
 
-FORMAT_VERSION = 3
-ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
-    2: {
-        "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
-        "rewards": {"pace": 0.0, "steep_speed": 0.0},
-        "noise": {"faulty_every": 0},
-        "observation": {"footing": False},
-        "ppo": {"settle_by": 0, "clip_value": True},
-    },
-    3: {"commands": {"pause": 0.0}, "rewards": {"restless": 0.0}},
-}
-"""What the settings that each version added must be, for an older run to stay what it was."""
-ADDED_BUFFERS = {2: "steepness", 3: "commands.pause_at"}
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
 MAX_BYTES = 4 << 30
 MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
-PROGRESS = ("iteration", "env_steps", "terrain_level")
 POLICY_KEYS = ("format_version", "config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
-
-
-class DamagedCheckpoint(InputError):
-    """The file is there, but is not a checkpoint that can be read safely."""
 
 
 def folder_of(run: str | Path) -> Path:
@@ -92,21 +75,6 @@ def read_tensors(path: Path) -> Any:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     return upgrade(read_tensors(path), path)
-
-
-def upgrade(content: Any, source: object = "The checkpoint") -> dict[str, Any]:
-    """Check what a checkpoint holds, and bring it up to this release's format, in place."""
-    check_format(source, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
-    if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
-        raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
-    for version in range(content["format_version"] + 1, FORMAT_VERSION + 1):
-        for group, values in ADDED_SETTINGS[version].items():
-            content["config"][group] = content["config"].get(group, {}) | values
-        if "env" in content:
-            content["env"]["task"][ADDED_BUFFERS[version]] = torch.zeros_like(content["head_start"])
-            content.setdefault("frames", [])
-    content["format_version"] = FORMAT_VERSION
-    return content
 
 
 def check_resumable(

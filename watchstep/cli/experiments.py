@@ -1,0 +1,130 @@
+"""The commands that train and score runs: `train`, `evaluate` and `sweep`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import watchstep
+from watchstep.cli.parser import RUN_HELP, Parser, pairs
+from watchstep.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from watchstep.config import Config
+
+
+def add_commands(root: Parser) -> None:
+    train = root.command("train", _train, "Co-train a policy and its foothold model.")
+    train.add_argument("--perception", metavar="M", help="the method, such as fpm, hm or blind")
+    train.add_argument("--seed", metavar="N")
+    train.add_argument("--resume", action="store_true", help="continue the run in DIR, with its own settings")
+
+    evaluate = root.command("evaluate", _evaluate, "Score a run on a benchmark.")
+    evaluate.add_argument("run", metavar="RUN", help=RUN_HELP)
+    evaluate.add_argument("--suite", default="locomotion", help="locomotion (the default), corridor or footholds")
+    evaluate.add_argument("--seed", default=0, metavar="N", help="of the terrain, the starts and the commands")
+    evaluate.add_argument("--threads", default=0, metavar="N")
+    evaluate.add_argument("--out", metavar="FILE", help="the CSV of episodes; default: in RUN/evaluation")
+
+    sweep = root.command("sweep", _sweep, "Train and evaluate methods x seeds, locally or on Slurm.")
+    sweep.add_argument("--methods", nargs="+", default=["fpm", "hm", "blind"], metavar="M", help="or `all`")
+    sweep.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="N", help="default: 0 1 2")
+    sweep.add_argument("--suites", nargs="*", default=["locomotion", "corridor", "footholds"], metavar="S")
+    sweep.add_argument("--score-every", default=0, metavar="N", help="steps between short benchmarks in training")
+    sweep.add_argument("--workers", default=0, metavar="N", help="runs at once; default: one per core")
+    sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="run on Slurm, e.g. partition=cpu time=240")
+
+    for parser in (train, sweep):
+        parser.add_argument("--out", required=parser is train, default="outputs/sweep", metavar="DIR")
+        parser.add_argument("--preset", metavar="P", help="lab (the default) or paper")
+        parser.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+        parser.add_argument("--steps", metavar="N", help="a run's total of environment steps")
+        parser.add_argument("--threads", metavar="N", help="for each run")
+        parser.add_argument("--device", metavar="D", help="auto (the default), cpu or cuda")
+        parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any setting")
+        parser.epilog = "Any setting also works as an option, as in --ppo.robots 256. See docs/configuration.md."
+    for parser in (train, sweep, evaluate):
+        parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco (the default) or isaac")
+        parser.add_argument("--terrain", metavar="FILE", help="your own ground: a PNG, NPY or CSV of heights")
+        parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
+        parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
+        parser.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
+    for parser in (evaluate, sweep):
+        parser.add_argument("--episodes", metavar="N", help="per terrain, or `paper` for the paper's count")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that options name."""
+    named = {name: getattr(args, name, None) for name in ("perception", "steps", "seed", "threads", "sim", "device")}
+    named |= {f"terrain.{name}": getattr(args, name) for name in ("cell_size", "height_scale", "black_is_unknown")}
+    if args.terrain:
+        named |= {"terrain.file": args.terrain, "terrain.kinds": "file"}
+    elif args.cell_size or args.height_scale:
+        raise InputError("--cell-size and --height-scale describe the file given with --terrain.")
+    return {key: value for key, value in named.items() if value is not None} | pairs(args.set)
+
+
+def _config(args: argparse.Namespace) -> Config | None:
+    """What --config and --preset name. Bad settings are refused here, before torch is loaded."""
+    from watchstep.config import Config
+
+    config = Config.load(args.config, args.preset) if args.config else args.preset and Config.from_preset(args.preset)
+    if config or not getattr(args, "resume", False):
+        (config or Config()).override(_changes(args))
+    return config or None
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = _config(args)
+    run = watchstep.train(args.out, config, resume=args.resume, **_changes(args))
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{args.out}: {run.env_steps:,} steps, mean terrain level {run.terrain_level:.2f}")
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    config = watchstep.Config().override(_changes(args))
+    own = watchstep.HeightMap.from_config(config.terrain) if config.terrain.file else None
+    if args.out and Path(args.out).is_dir():
+        raise InputError(f"--out names the CSV file of episodes; {args.out} is a folder.")
+
+    from watchstep.evaluation.suites import episode_count, episodes_path
+    from watchstep.settings import flatten
+    from watchstep.tables import write_table
+
+    run, suite = watchstep.load(args.run), args.suite.lower()
+    count = episode_count(suite, args.episodes)
+    scores = watchstep.evaluate(
+        run, suite, count, seed=config.seed, terrain=own, threads=args.threads, progress=not args.json, sim=config.sim
+    )
+    print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
+    if args.out or args.run != "pretrained":
+        path = Path(args.out) if args.out else episodes_path(run, suite, count, config.seed, own, config.sim)
+        print(f"Episodes: {write_table(scores.episodes, path)}", file=sys.stderr)
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    config = _config(args)
+    methods, seeds, suites = (
+        [x for word in words for x in word.split(",") if x] for words in (args.methods, args.seeds, args.suites)
+    )
+    if methods == ["all"]:
+        from watchstep.perception.views import METHODS
+
+        methods = list(METHODS)
+    slurm = {key: int(value) if value.isdigit() else value for key, value in pairs(args.slurm or []).items()}
+    table = watchstep.sweep(
+        args.out, methods, seeds, config, suite_names=suites, episodes=args.episodes, workers=args.workers,
+        executor="local" if args.slurm is None else "slurm", slurm=slurm, score_every=args.score_every,
+        **_changes(args),
+    )  # fmt: skip
+    shown = ["method", "seed", "status", "env_steps", "terrain_level"]
+    shown += ["locomotion.train", "locomotion.ood", "corridor.all"]
+    print(table.filter(shown).round(2).to_string(index=False))
+    if len(crashed := table[table.status == "crashed"]):
+        reasons = "; ".join(f"{row.run}: {row.error}" for row in crashed.itertuples())
+        raise TrainingError(f"{len(crashed)} of {len(table)} runs crashed. {reasons}")

@@ -1,0 +1,54 @@
+"""The argument parser, which raises `InputError` and names the nearest valid option."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from watchstep.errors import InputError, unknown
+
+RUN_HELP = "a run folder, or the word pretrained"
+
+
+class Parser(argparse.ArgumentParser):
+    """The root parser. `command` adds a subcommand with the function that runs it."""
+
+    commands: Any = None
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def command(self, name: str, handler: Callable[[argparse.Namespace], None], summary: str) -> Parser:
+        self.commands = self.commands or self.add_subparsers(dest="command", required=True, metavar="COMMAND")
+        parser = self.commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(handler=handler)
+        return parser
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        """Parse `argv`. An option that names a setting, such as `--ppo.robots 64`, is added to `set`."""
+        commands = self.commands.choices
+        if argv and not argv[0].startswith("-") and argv[0] not in commands:
+            raise unknown("command", argv[0], commands)
+        if not argv or argv[0] not in commands:
+            return self.parse_args(argv or ["--help"])
+        options = [name for action in commands[argv[0]]._actions for name in action.option_strings]
+        plain, settings, words = [], [], iter(argv)
+        for word in words:
+            name = word.partition("=")[0]
+            if not word.startswith("--") or name in options or word == "--":
+                plain.append(word)
+            elif "--set" in options and ("." in name or "_" in name):
+                settings.append(word[2:] if "=" in word else f"{word[2:]}={next(words, '')}")
+            else:
+                raise unknown("option", name, options)
+        args = self.parse_args(plain)
+        args.set = getattr(args, "set", []) + settings
+        return args
+
+
+def pairs(texts: Sequence[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"Expected KEY=VALUE; got {text!r}.")
+    return dict(text.split("=", 1) for text in texts)
