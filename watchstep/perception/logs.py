@@ -18,7 +18,7 @@ from watchstep.errors import InputError
 from watchstep.frames import heading, rotate
 from watchstep.robot import g1
 from watchstep.robot.kinematics import Legs
-from watchstep.tables import read_numbers
+from watchstep.spreadsheets import read_numbers
 
 COLUMNS = {group: GROUPS[group] for group in GROUPS if group not in ("joint_target", "map", "footholds")} | {
     "contact": ["left_contact", "right_contact"],

@@ -16,7 +16,7 @@ from scipy import ndimage
 
 from watchstep.config import TerrainConfig
 from watchstep.errors import InputError, check_range
-from watchstep.tables import read_numbers
+from watchstep.spreadsheets import read_numbers
 from watchstep.terrain.catalog import TILE_SIZE, Terrain, ramp
 from watchstep.terrain.shapes import vertices
 from watchstep.terrain.tile import MARGIN, Tile
