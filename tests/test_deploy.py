@@ -17,7 +17,7 @@ from watchstep.config import NoiseConfig
 from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Readings, Runtime
 from watchstep.deploy.controller import L2, R2, REMOTE, UP, A, B, Controller, Mode
 from watchstep.deploy.journal import Journal
-from watchstep.deploy.runtime import Fault
+from watchstep.deploy.runtime import Fault, with_checksum
 from watchstep.deploy.wire import crc, low_command
 from watchstep.robot import g1
 from watchstep.sim.mujoco import rehearsal
@@ -193,7 +193,8 @@ def test_a_file_for_other_joints_and_a_missing_interface_are_refused(exported, t
     model = onnx.load(exported)
     names = next(entry for entry in model.metadata_props if entry.key == "joint_names")
     names.value = names.value.replace("left_knee", "left_elbow")
-    onnx.save(model, tmp_path / "policy.onnx")
+    del model.metadata_props[-1]
+    (tmp_path / "policy.onnx").write_bytes(with_checksum(model.SerializeToString()))
     cases = {
         "29 joints in motor order": [tmp_path, "--rehearse"],
         "--interface eth0": [exported.parent],

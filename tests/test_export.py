@@ -1,5 +1,11 @@
+import hashlib
+import json
+import shutil
+import zipfile
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from helpers import TINY, assert_parity, assert_same_run, calm_env
@@ -7,7 +13,8 @@ from scipy.spatial.transform import Rotation
 
 import watchstep
 from watchstep import InputError, make_tile
-from watchstep.exporting import standing_inputs
+from watchstep.deploy import Runtime
+from watchstep.exporting import PACKAGE, standing_inputs
 from watchstep.frames import heading, rotate
 from watchstep.perception.views import METHODS, View
 from watchstep.robot import g1
@@ -127,3 +134,54 @@ def test_a_truncated_or_newer_file_names_its_cause(exported, tmp_path):
     for name, cause in (("cut.onnx", "truncated"), ("new.onnx", "newer than this release")):
         with pytest.raises(InputError, match=cause):
             OnnxPolicy(tmp_path / name)
+
+
+def test_no_changed_byte_gets_past_the_checksum(exported, tmp_path):
+    content, path, rng = exported.read_bytes(), tmp_path / "policy.onnx", np.random.default_rng(0)
+    stated = onnxruntime.InferenceSession(exported).get_modelmeta().custom_metadata_map["watchstep_sha256"]
+    assert json.loads(stated) == hashlib.sha256(content[:-88]).hexdigest()
+    metadata = content.index(b"\x08checksum") - 3
+    places = [*range(20), *range(metadata, metadata + 60), *range(len(content) - 100, len(content))]
+    path.write_bytes(content)
+    with path.open("r+b", buffering=0) as file:
+        for place in [*places, *rng.integers(len(content), size=50)]:
+            for flipped in (1, rng.integers(2, 256), 0):
+                file.seek(place)
+                file.write(bytes([content[place] ^ flipped]))
+                if flipped:
+                    with pytest.raises(InputError, match=r"checksum is wrong|newer than this release"):
+                        Runtime(path)
+    assert Runtime(path).step_dt == 0.02
+
+
+def test_exporting_again_keeps_and_names_whatever_is_not_ours_to_replace(
+    pretrained, exported, tmp_path, caplog, monkeypatch
+):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+    def warned():
+        return [record.message for record in caplog.records if record.name == "watchstep"]
+
+    folder, ours = tmp_path / "export", contents(exported.parent)
+    earlier = shutil.copytree(PACKAGE, tmp_path / "watchstep")
+    for name in ("STEPS.md", "requirements.txt", "driver.py"):
+        (earlier / "deploy" / name).write_text(f"# another release's {name}")
+    with monkeypatch.context() as patch:
+        patch.setattr("watchstep.exporting.PACKAGE", earlier)
+        watchstep.export(pretrained, folder)
+    assert contents(folder)["STEPS.md"] != ours["STEPS.md"]
+    watchstep.export(pretrained, folder)
+    assert contents(folder) == ours and not warned()
+
+    (folder / "STEPS.1.md").write_text("older notes")
+    (folder / "STEPS.md").write_bytes(ours["STEPS.md"] + b"my notes")
+    (folder / "requirements.txt").write_text("flask")
+    shutil.copy(PACKAGE.parent / "tests/stored/v1/policy.onnx", folder)
+    with zipfile.ZipFile(folder / "watchstep.pyz", "a") as archive:
+        archive.writestr("watchstep/mine.py", "")
+    theirs = contents(folder)
+    watchstep.export(pretrained, folder)
+    kept = dict(zip(FOLDER, ["STEPS.2.md", "policy.1.onnx", "requirements.1.txt", "watchstep.1.pyz"], strict=True))
+    assert contents(folder) == ours | {"STEPS.1.md": b"older notes"} | {kept[name]: theirs[name] for name in FOLDER}
+    assert all(any(name in line and kept[name] in line for line in warned()) for name in FOLDER)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
+import itertools
 import json
 import logging
 import warnings
@@ -14,16 +16,21 @@ import onnx
 import torch
 
 from watchstep.config import STEP_DT
-from watchstep.deploy.runtime import EXPORT_FORMAT
+from watchstep.deploy.runtime import CHECKSUM_KEY, EXPORT_FORMAT, with_checksum
 from watchstep.errors import InputError
 from watchstep.files import write_atomically
 from watchstep.learning.runs import Run, load
 from watchstep.robot import g1
 
 OUTPUTS = ["joint_targets", "footholds", "next_state"]
-REQUIREMENTS = b"numpy\nonnxruntime>=1.20\n"
 PACKAGE = Path(__file__).parent
 DRIVER = ("__init__.py", "cli/*.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
+TEXTS = ("STEPS.md", "requirements.txt")
+TEXTS_OF_0_3 = {
+    "291f3e71c95f11a9be18806f7ec0e5b2107c460d4bb43bfad3ce3022495770e8",
+    "af09becdfa9c530de3455fae814b972ff1cc0f97ad7e4b91ed707fa3bcf2327f",
+}
+"""The SHA-256 of the texts that releases up to 0.3.1 wrote. Later exports list theirs in watchstep.pyz's comment."""
 
 
 def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
@@ -42,12 +49,16 @@ def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
 
 
 def export(run: str | Path | Run, out: str | Path) -> Path:
-    """Write `policy.onnx` into the folder `out`, with what the robot's computer needs, and return its path."""
+    """Write `policy.onnx` into the folder `out`, with what the robot's computer needs, and return its path.
+
+    Another policy there, or a file of one of our names that somebody else wrote or edited, is renamed with a warning.
+    """
     run, folder = load(run), Path(out).expanduser()
     if folder.is_file() or folder.suffix.lower() == ".onnx":
         raise InputError(f"{folder} must be a folder; policy.onnx is written inside it.")
     model, motors, sampler = _graph(run), g1.MOTORS[run.config.robot.motors], run.policy.observer.sampler
     metadata = {
+        "checksum": CHECKSUM_KEY,
         "format_version": EXPORT_FORMAT,
         "joint_names": g1.JOINT_NAMES,
         "stiffness": motors.stiffness.tolist(),
@@ -60,18 +71,47 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
         "env_steps": run.env_steps,
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    write_atomically(folder / "policy.onnx", model.SerializeToString())
-    write_atomically(folder / "watchstep.pyz", _driver())
-    for name, text in (("requirements.txt", REQUIREMENTS), ("STEPS.md", (PACKAGE / "deploy/STEPS.md").read_bytes())):
-        if not (folder / name).exists():  # it may be the user's own
-            write_atomically(folder / name, text)
+    _write_folder(folder, with_checksum(model.SerializeToString()))
     return folder / "policy.onnx"
 
 
-def _driver() -> bytes:
+def _write_folder(folder: Path, policy: bytes) -> None:
+    texts = {name: (PACKAGE / "deploy" / name).read_bytes() for name in TEXTS}
+    driver = _driver(comment=" ".join(_digest(text) for text in texts.values()))
+    unedited = _unedited(folder / "watchstep.pyz")
+    for name, content in (texts | {"watchstep.pyz": driver, "policy.onnx": policy}).items():
+        path = folder / name
+        old = path.read_bytes() if path.exists() else content
+        if old != content and _digest(old) not in unedited:
+            names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
+            kept = next(other for other in names if not other.exists())
+            write_atomically(kept, old)
+            logging.getLogger("watchstep").warning(f"Replacing {path}. The one that was there is kept as {kept.name}.")
+        write_atomically(path, content)
+
+
+def _unedited(driver: Path) -> set[str]:
+    """The digests of the driver and the texts that an earlier export wrote, as it wrote them."""
+    try:
+        with zipfile.ZipFile(driver) as archive:
+            digests = TEXTS_OF_0_3 | set(archive.comment.decode("latin-1").split())
+            undated = all(entry.date_time == zipfile.ZipInfo().date_time for entry in archive.infolist())
+            if undated and "watchstep/__init__.py" in archive.namelist():  # a tool that changes an entry dates it
+                digests.add(_digest(driver.read_bytes()))
+            return digests
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return TEXTS_OF_0_3
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _driver(comment: str) -> bytes:
     """The command line with the part of the package that drives the robot, as one file that Python can run."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
+        archive.comment = comment.encode()
         archive.writestr(zipfile.ZipInfo("__main__.py"), (PACKAGE / "__main__.py").read_bytes())
         for path in sorted(path for pattern in DRIVER for path in PACKAGE.glob(pattern)):
             archive.writestr(zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix()), path.read_bytes())
@@ -85,9 +125,14 @@ def _graph(run: Run) -> onnx.ModelProto:
         log.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                run.policy, tuple(inputs.values()), input_names=list(inputs), output_names=OUTPUTS, opset_version=18,
-                dynamo=True, verbose=False,
-            )  # fmt: skip
+                run.policy,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=OUTPUTS,
+                opset_version=18,
+                dynamo=True,
+                verbose=False,
+            )
     finally:
         log.setLevel(level)
     assert program is not None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import csv
+import hashlib
 import json
 import math
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -18,6 +20,7 @@ from watchstep.errors import InputError, check_format
 from watchstep.frames import rotate
 
 EXPORT_FORMAT = 1
+CHECKSUM_KEY = "watchstep_sha256"
 _LINKS = list(csv.DictReader((resources.files("watchstep") / "robot/g1_links.csv").read_text("utf-8").splitlines()))[1:]
 JOINT_NAMES = [f"{link['joint']}_joint" for link in _LINKS]
 LOWER, UPPER = (np.array([float(link[side]) for link in _LINKS]) for side in ("lower", "upper"))
@@ -46,6 +49,27 @@ class Pose(NamedTuple):
     yaw: float
 
 
+def with_checksum(model: bytes) -> bytes:
+    """A serialised ONNX model, with one more metadata entry at its end: the SHA-256 of every byte before that entry."""
+    key, value = CHECKSUM_KEY.encode(), json.dumps(hashlib.sha256(model).hexdigest()).encode()
+    entry = bytes([0x0A, len(key)]) + key + bytes([0x12, len(value)]) + value  # protobuf's fields 1 and 2
+    return model + bytes([0x72, len(entry)]) + entry  # field 14, `metadata_props`
+
+
+def read_verified(path: Path) -> bytes:
+    """The bytes of an exported file, unless they differ from those that were written.
+
+    The checksum's key is in the file twice, the other time as the value of `checksum`. So one changed byte cannot make
+    it pass for a file of 0.3.1, which has no checksum.
+    """
+    content = path.read_bytes()
+    if version := re.search(rb"\x0eformat_version\x12.(\d{1,9})", content):
+        check_format(path, int(version[1]), EXPORT_FORMAT)  # a later format may be summed in another way
+    if CHECKSUM_KEY.encode() in content and content != with_checksum(content[: -len(with_checksum(b""))]):
+        raise InputError(f"{path} is damaged, truncated or edited: its checksum is wrong. Copy or export it again.")
+    return content
+
+
 class OnnxPolicy:
     """An exported policy on one thread, with its metadata decoded."""
 
@@ -54,10 +78,13 @@ class OnnxPolicy:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         try:
-            self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            content = read_verified(path)
+            self.session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
             self.meta = {
                 key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()
             }
+        except InputError:
+            raise
         except Exception as error:  # onnxruntime's errors share no base class
             raise InputError(f"{path} is missing, truncated or not an exported policy: {error}") from None
         check_format(path, self.meta.get("format_version"), EXPORT_FORMAT)
