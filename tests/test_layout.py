@@ -5,7 +5,7 @@ from pathlib import Path
 import watchstep
 
 LAYERS = [
-    "errors frames", "deploy", "files process settings spreadsheets tables config", "robot", "terrain", "perception", "task",
+    "errors frames", "deploy", "files process settings spreadsheets units tables config", "robot", "terrain", "perception", "task",
     "learning", "sim",
     "training evaluation exporting sweeps viz rehearsal", "labs bench notebook cli __main__ __init__",
 ]  # fmt: skip

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 from watchstep import FootholdData, InputError, make_tile
 from watchstep.config import RobotConfig
@@ -57,9 +58,14 @@ SAVED = {
     "a repeated header": lambda t: t[:200].to_csv(index=False) + t[200:].to_csv(index=False),
     "repeated rows": lambda t: t.loc[t.index.repeat(1 + (t.index % 7 == 0))].to_csv(index=False),
     "a cut last line": lambda t: t.to_csv(index=False) + "8.0,1.2,0.",
-    "the other sign of the quaternion": lambda t: t.assign(**{
-        name: t[name] * (1 - t.index % 2 * 2) for name in COLUMNS["base_quat"]}).to_csv(index=False),
-}  # fmt: skip
+    "the other sign of the quaternion": lambda t: t.assign(
+        **{name: t[name] * (1 - t.index % 2 * 2) for name in COLUMNS["base_quat"]}
+    ).to_csv(index=False),
+    "every row twice": lambda t: t.loc[t.index.repeat(2)].to_csv(index=False),
+    "slower commands": lambda t: t.assign(**{name: t[name][::10] for name in COLUMNS["command"]}).to_csv(index=False),
+    "a header as a comment": lambda t: "# " + t.to_csv(index=False, sep=" "),
+    "a second clock": lambda t: t.assign(time_ns=7).to_csv(index=False),
+}
 
 
 @pytest.mark.parametrize("how", SAVED)
@@ -93,7 +99,133 @@ def test_contacts_may_be_words_or_forces_and_the_arms_may_be_missing(tmp_path, t
         assert data.contact[:, 0, 1].tolist() == down.tolist() and data.inputs.shape[2] == 36
 
 
+def scaled(table, group, factor, heading="{}"):
+    names = COLUMNS.get(group, [group])
+    table = table.assign(**{name: table[name] * factor for name in names})
+    return table.rename(columns={name: heading.format(name) for name in names})
+
+
+def moved(table, yaw=0.0, shift=(0, 0, 0), start=0):
+    """The walk in a frame that turns about the robot, and shifts, at row `start`."""
+    table, turn = table.copy(), Rotation.from_euler("z", yaw)
+    position, quat = (table.loc[start:, COLUMNS[group]].to_numpy(copy=True) for group in ("base_pos", "base_quat"))
+    table.loc[start:, COLUMNS["base_pos"]] = turn.apply(position - position[0]) + position[0] + shift
+    quat = (turn * Rotation.from_quat(quat, scalar_first=True)).as_quat(scalar_first=True)
+    table.loc[start:, COLUMNS["base_quat"]] = quat
+    return table
+
+
+@pytest.fixture(scope="module")
+def full(table, tmp_path_factory):
+    """With the velocities too."""
+    inputs = load(tmp_path_factory.mktemp("log"), table.to_csv(index=False)).inputs[:, 0].double().numpy()
+    velocities = np.hstack([inputs[:, :3], 5 * inputs[:, 3:6], 20 * inputs[:, 41:]])
+    names = [*COLUMNS["base_lin_vel"], *COLUMNS["base_ang_vel"], *COLUMNS["joint_vel"]]
+    return table.join(pd.DataFrame(velocities, columns=names))
+
+
+def assert_same(data, clean):
+    torch.testing.assert_close(data.inputs, clean.inputs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(data.feet_pos, clean.feet_pos, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("group", "factor", "heading"),
+    [
+        ("time", 1e3, "{} (ms)"),
+        ("time", 1e6, "{} [\N{MICRO SIGN}s]"),
+        ("time", 1e9, "{}_ns"),
+        ("time", 1e3, "{} in milliseconds"),
+        ("base_pos", 1e3, "{} [mm]"),
+        ("base_pos", 100, "{}_cm"),
+        ("base_pos", 1 / 0.0254, "{} (inches)"),
+        ("joint_pos", 180 / np.pi, "{} (°)"),
+        ("joint_pos", 180 / np.pi, "{}_DEG"),
+        ("joint_vel", 30 / np.pi, "{} [rpm]"),
+        ("base_ang_vel", 180 / np.pi, "{} [deg/s]"),
+        ("base_ang_vel", 180 / np.pi, "{}_deg_per_sec"),
+        ("base_ang_vel", 1, "{} [rad s^-1]"),
+        ("base_lin_vel", 3.6, "{} (km/h)"),
+        ("base_lin_vel", 1e3, "{}_mm_s"),
+        ("command_vx", 3.6, "{}_kmh"),
+        ("command_yaw_rate", 180 / np.pi, "{} °/s"),
+    ],
+)
+def test_a_stated_unit_is_converted(tmp_path, full, group, factor, heading):
+    clean = load(tmp_path, full.to_csv(index=False))
+    assert_same(load(tmp_path, scaled(full, group, factor, heading).to_csv(index=False)), clean)
+
+
+def test_units_in_a_line_of_their_own_and_in_an_npz(tmp_path, table):
+    clean, millimetres = load(tmp_path, table.to_csv(index=False)), scaled(table, "base_pos", 1000)
+    assert_same(
+        load(tmp_path, millimetres.to_csv(index=False).replace("\n", "\ns,mm,[mm],mm" + ",-" * 36 + "\n", 1)), clean
+    )
+    others = dict(table.drop(columns=COLUMNS["base_pos"]).items())
+    np.savez(tmp_path / "log.npz", base_pos_mm=millimetres[COLUMNS["base_pos"]], **others)
+    assert_same(FootholdData.load(tmp_path / "log.npz"), clean)
+
+
+@pytest.mark.parametrize(
+    ("group", "factor", "heading", "cause"),
+    [
+        ("base_pos", 1000, "{}", "must be in metres"),
+        ("base_pos", 100, "{}", "must be in metres"),
+        ("base_pos", 3.28, "{}", "must be in metres"),
+        ("base_z", 1000, "{}", "must be in metres"),
+        ("base_lin_vel", 3.6, "{}", "velocities of base_lin_vel"),
+        ("base_lin_vel", 0, "{}", "velocities of base_lin_vel"),
+        ("base_ang_vel", 57.3, "{}", "velocities of base_ang_vel"),
+        ("joint_vel", 57.3, "{}", "velocities of joint_vel"),
+        ("command", 1000, "{}", "a command reaches"),
+        ("left_knee_pos", -1, "{}", "left_knee_joint is past its limits"),
+        ("base_x", 1, "{} [furlong]", "cannot convert base_x from the unit 'furlong'"),
+        ("base_x", 1, "{} [deg]", "cannot convert base_x"),
+        ("base_x", 1, "{}_mm [cm]", "cannot convert base_x"),
+    ],
+)
+def test_an_unstated_or_unknown_unit_is_refused(tmp_path, full, group, factor, heading, cause):
+    with pytest.raises(InputError, match=cause):
+        load(tmp_path, scaled(full, group, factor, heading).to_csv(index=False))
+
+
+@pytest.mark.parametrize("yaw", [0, -1.2, 1.6, 3.1])
+def test_xyzw_quaternions_are_told_from_wxyz_at_any_heading(tmp_path, table, yaw):
+    turned = moved(table, yaw)
+    clean = load(tmp_path, turned.to_csv(index=False))
+    np.testing.assert_allclose(clean.heading[0, 0], [np.cos(yaw), np.sin(yaw)], atol=0.05)
+    turned[COLUMNS["base_quat"]] = np.roll(turned[COLUMNS["base_quat"]], -1, axis=1)
+    assert_same(load(tmp_path, turned.to_csv(index=False)), clean)
+    np.savez(tmp_path / "log.npz", **{group: turned[names] for group, names in COLUMNS.items() if names[0] in table})
+    assert_same(FootholdData.load(tmp_path / "log.npz"), clean)
+
+
+@pytest.mark.parametrize("jump", [{"shift": (2, 0, 0)}, {"shift": (0, 0.15, 0)}, {"shift": (0, 0, -0.3)}, {"yaw": 0.3}])
+def test_a_jump_of_the_pose_starts_an_episode(tmp_path, table, jump):
+    data = load(tmp_path, moved(table, start=170, **jump).to_csv(index=False))
+    assert data.first.nonzero()[:, 0].tolist() == [0, 100, 170, 200, 300]
+    assert data.samples().footholds.norm(dim=-1).max() < 0.7 and data.velocity.abs().max() < 1.2
+
+
+@pytest.mark.parametrize("yaw", [0, np.pi])
+def test_a_robot_that_stands_is_possible(tmp_path, table, yaw):
+    standing = table.iloc[[0] * 200].reset_index(drop=True).assign(time=table.time)
+    data = load(tmp_path, moved(standing, yaw).to_csv(index=False))
+    assert not data.touchdowns().any() and data.heading[0, 0, 0] == pytest.approx(np.cos(yaw), abs=0.01)
+
+
+def test_slow_or_noisy_odometry_is_no_jump(tmp_path, table):
+    pose = COLUMNS["base_pos"] + COLUMNS["base_quat"]
+    held = table[pose][::10].reindex(table.index).ffill()
+    noisy = table[pose] + np.random.default_rng(0).normal(0, 0.01, (400, 7))
+    for odometry in (held, noisy):
+        assert load(tmp_path, table.assign(**odometry).to_csv(index=False)).first.sum() == 4
+
+
 BAD = {
+    "neither foot ever stands still": lambda t: t.assign(base_x=0, base_y=0),
+    "base leans": lambda t: t.assign(base_qw=0.7071, base_qx=0.7071, base_qy=0, base_qz=0),
+    "base_pos has empty cells in 90%": lambda t: t.assign(base_x=t.base_x[::10]),
     "no values for base_qw": lambda t: t.drop(columns="base_qw"),
     "no values for base_vy, base_vz": lambda t: t.assign(base_vx=0),
     "in seconds": lambda t: t.assign(time=t.time * 1000),

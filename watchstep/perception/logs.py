@@ -1,99 +1,134 @@
-"""Users' own walking logs, and the deploy log, as foothold data sets. docs/formats.md has the columns."""
+"""Users' own walking logs, and the deploy log, as foothold data sets. docs/logs.md has the columns."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.signal import savgol_filter
 from scipy.spatial.transform import Rotation
 
+from watchstep import units
 from watchstep.config import STEP_DT
 from watchstep.deploy.controller import Mode
 from watchstep.deploy.journal import GROUPS
 from watchstep.errors import InputError
 from watchstep.frames import heading, rotate
+from watchstep.perception import plausibility
+from watchstep.perception.plausibility import Log
 from watchstep.robot import g1
 from watchstep.robot.kinematics import Legs
-from watchstep.spreadsheets import read_numbers
+from watchstep.spreadsheets import read_columns
 
 COLUMNS = {group: GROUPS[group] for group in GROUPS if group not in ("joint_target", "map", "footholds")} | {
     "contact": ["left_contact", "right_contact"],
     "episode": ["episode"],
 }
-KNOWN = {name for names in COLUMNS.values() for name in names}
+GROUP_OF = {name: group for group, names in COLUMNS.items() for name in names}
+UNITS = {
+    "time": units.TIME,
+    "base_pos": units.LENGTH,
+    "base_lin_vel": units.SPEED,
+    "base_ang_vel": units.ANGULAR_SPEED,
+    "command": units.SPEED,
+    "command_yaw_rate": units.ANGULAR_SPEED,
+    "joint_pos": units.ANGLE,
+    "joint_vel": units.ANGULAR_SPEED,
+}
+"""The units that a group, or a single column, may be in. The others have none."""
+AS_SI = dict.fromkeys(["s", "m", "rad", "si"], 1.0)
+"""A whole table is often labelled with one of these, which then only says that it is in SI units."""
+HELD = ("command", "mode", "episode")
+"""Groups that keep their last value through empty cells, since they are often logged more slowly."""
 MAX_TEXT_BYTES = 256 << 20
 LONGEST_GAP, SHORTEST_EPISODE, LONGEST_EPISODE = 0.1, 1.0, 10.0
 STILL = 0.3
 """Without contact columns, a foot swings when it is the faster one, and the feet's velocities differ by this much."""
 
 
-def column_name(heading: str) -> str:
-    """`Left Knee Joint Pos [rad]` and `left_knee_pos` are the same column."""
-    words = re.findall(r"[a-z0-9]+", re.sub(r"[(\[].*", "", heading.lower()))
-    return "_".join(word for word in words if word != "joint")
-
-
 def read_csv_columns(path: Path) -> dict[str, np.ndarray]:
+    """The known columns of a CSV log, by name, in SI units."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is over the {MAX_TEXT_BYTES >> 20} MB limit for a log. Save it as NPZ.")
-    header, values = read_numbers(path, wanted=lambda heading: column_name(heading) in KNOWN)
-    names = [column_name(heading) for heading in header]
-    for name in KNOWN.intersection(names):
-        if names.count(name) > 1:
-            raise InputError(f"{path} has two columns named {name}.")
-    return dict(zip(names, values.T, strict=False))
+    header, values = read_columns(path, wanted=lambda text: _heading(text).name in GROUP_OF)
+    return _in_si_units(path, [(_heading(text), column) for text, column in zip(header, values.T, strict=True)])
 
 
 def npz_columns(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Each array is one column, or a whole group of them."""
-    columns: dict[str, np.ndarray] = {}
+    """The known columns of an NPZ log, by name, in SI units. Each array is one column, or a whole group of them."""
+    columns = []
     for key in arrays:
-        if names := COLUMNS.get(key.lower()) or [column_name(key)] * (column_name(key) in KNOWN):
-            values = np.asarray(arrays[key], dtype=float)
-            widths = {len(names), g1.LEG_JOINTS} if len(names) == g1.JOINTS else {len(names)}
-            if values.ndim not in (1, 2) or values.size // max(len(values), 1) not in widths:
-                raise InputError(f"{path}: {key} must be rows of {len(names)} numbers; its shape is {values.shape}.")
-            columns |= dict(zip(names, values.reshape(len(values), -1).T, strict=False))
-    if len({len(values) for values in columns.values()}) > 1:
+        heading = _heading(key)
+        names = [heading.name] if heading.name in GROUP_OF else COLUMNS.get(units.parse_heading(key).name)
+        if not names:
+            continue
+        values = np.asarray(arrays[key], dtype=float)
+        widths = {len(names), g1.LEG_JOINTS} if len(names) == g1.JOINTS else {len(names)}
+        if values.ndim not in (1, 2) or values.size // max(len(values), 1) not in widths:
+            raise InputError(f"{path}: {key} must be rows of {len(names)} numbers; its shape is {values.shape}.")
+        for name, column in zip(names, values.reshape(len(values), -1).T, strict=False):
+            columns.append((heading._replace(name=name), column))
+    if len({len(column) for _, column in columns}) > 1:
         raise InputError(f"{path}: its arrays do not all have the same number of rows.")
-    return columns
+    return _in_si_units(path, columns)
 
 
 def frames_of_log(path: Path, columns: Mapping[str, np.ndarray], max_frames: int) -> dict[str, torch.Tensor]:
     """The fields of a `FootholdData` of one robot, resampled to 20 ms and cut into episodes."""
-    log = _groups(path, columns)
-    rows = np.isfinite(np.hstack(list(log.values()))).all(axis=1)  # a row with an empty cell is a gap
-    if "mode" in log:
-        rows &= log["mode"][:, 0] == Mode.WALK
-    log = {group: values[rows] for group, values in log.items()}
-    if rows.sum() < 2:
-        raise InputError(f"{path} has no complete rows of walking.")
+    log = _walking_rows(path, _groups(path, columns))
+    plausibility.check_ranges(path, log)
     time = log["time"][:, 0]
-    step = np.diff(time)
-    if not 0 < np.median(step) <= LONGEST_GAP / 2 + 1e-6:
-        raise InputError(f"{path}: time must rise, in seconds, by at most 0.05 a row; it moves by {np.median(step):g}.")
-    if abs(np.linalg.norm(log["base_quat"], axis=1) - 1).max() > 0.1 or abs(log["joint_pos"]).max() > 2 * np.pi:
-        raise InputError(f"{path}: base_qw to base_qz must be a unit quaternion, and joint positions be in radians.")
-    breaks = (step < 0) | (step > LONGEST_GAP) | (np.diff(log.get("episode", 0 * log["time"])[:, 0]) != 0)
-    spans = [
-        span
-        for span in np.split(np.arange(len(time)), np.flatnonzero(breaks) + 1)
-        if np.ptp(time[span]) >= SHORTEST_EPISODE
-    ]
+    breaks = (np.diff(time) < 0) | (np.diff(time) > LONGEST_GAP)
+    if "episode" in log:
+        breaks |= np.diff(log["episode"][:, 0]) != 0
+    began = time[np.r_[True, breaks]][np.r_[0, breaks.cumsum()]]
+    log["time"] = (time - began)[:, None]  # since the walk began. It runs on through a jump
+    spans = np.split(np.arange(len(time)), np.flatnonzero(breaks | plausibility.pose_jumps(path, time, log)) + 1)
+    spans = [span for span in spans if np.ptp(time[span]) >= SHORTEST_EPISODE]
     seconds = sum(np.ptp(time[span]) for span in spans)
     if not 0 < seconds / STEP_DT <= max_frames:
         raise InputError(
-            f"{path} holds {seconds:,.0f} s of unbroken walking; from 1 to {max_frames * STEP_DT:,.0f} are read."
+            f"{path} holds {seconds:,.0f} s of unbroken walking; from 1 to {max_frames * STEP_DT:,.0f} are read. "
+            "A gap, time going back or a jump of the pose breaks a walk."
         )
+    walks = [_resample({group: values[span] for group, values in log.items()}) for span in spans]
+    order = plausibility.quaternion_order(path, walks)
+    for walk in walks:
+        walk["base_quat"] = walk["base_quat"][:, order]
+    velocities = [_velocities(walk) for walk in walks]
+    for group in velocities[0].keys() & log.keys():
+        logged, derived = (np.vstack([part[group] for part in parts]) for parts in (walks, velocities))
+        plausibility.check_velocity(path, group, logged, derived)
     # Whole episodes are held out from a fit, so one long walk is cut into several.
     length = round(np.clip(seconds / 5, 2 * SHORTEST_EPISODE, LONGEST_EPISODE) / STEP_DT)
-    parts = [_frames({group: values[span] for group, values in log.items()}, length) for span in spans]
+    parts = [_frames(derived | walk, length) for derived, walk in zip(velocities, walks, strict=True)]
     joined = {name: torch.from_numpy(np.concatenate([part[name] for part in parts]))[:, None] for name in parts[0]}
     return {name: values if values.dtype == torch.bool else values.float() for name, values in joined.items()}
+
+
+def _heading(text: str) -> units.Heading:
+    """`Left Knee Joint Pos [rad]` and `left_knee_pos` are the same column."""
+    heading = units.parse_heading(text)
+    return heading._replace(name="_".join(word for word in heading.name.split("_") if word != "joint"))
+
+
+def _in_si_units(path: Path, columns: list[tuple[units.Heading, np.ndarray]]) -> dict[str, np.ndarray]:
+    plain = {heading.name for heading, _ in columns if not heading.suffixed}
+    converted = {}
+    for (name, stated, suffixed), values in columns:
+        if suffixed and name in plain:
+            continue  # `time_ns` beside `time`
+        if name in converted:
+            raise InputError(f"{path} has two columns named {name}.")
+        known = UNITS.get(name) or UNITS.get(GROUP_OF[name])
+        factors = {(AS_SI | known).get(units.symbol(unit), 0) for unit in stated} if known and stated else {1.0}
+        if 0 in factors or len(factors) > 1:
+            raise InputError(f"{path}: cannot convert {name} from the unit {' and '.join(stated)!r}. Use SI units.")
+        converted[name] = values * factors.pop()
+    return converted
 
 
 def _groups(path: Path, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -105,29 +140,58 @@ def _groups(path: Path, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarr
         if not missing:
             groups[group] = np.column_stack([columns[name] for name in names[:joints]])
         elif group in ("time", "base_pos", "base_quat", "command", "joint_pos") or missing != names[:joints]:
-            raise InputError(
-                f"{path} has no values for {', '.join(missing[:6])}. docs/formats.md lists a log's columns."
-            )
+            raise InputError(f"{path} has no values for {', '.join(missing[:6])}. docs/logs.md lists a log's columns.")
     return groups
 
 
-def _frames(log: dict[str, np.ndarray], episode_length: int) -> dict[str, np.ndarray]:
+def _walking_rows(path: Path, log: Log) -> Log:
+    """The complete rows of walking, one for each moment."""
+    log = {group: pd.DataFrame(values).ffill().to_numpy() if group in HELD else values for group, values in log.items()}
+    filled = {group: np.isfinite(values).all(axis=1) for group, values in log.items()}
+    complete = np.all(list(filled.values()), axis=0)
+    sparsest = min(filled, key=lambda group: filled[group].sum())
+    share = filled[sparsest].mean()
+    hint = f" {sparsest} has empty cells in {1 - share:.0%} of the rows." if share < 0.9 else ""
+    rows = np.flatnonzero(complete & (log["mode"][:, 0] == Mode.WALK) if "mode" in log else complete)
+    if len(rows) < 2:
+        raise InputError(f"{path} has no complete rows of walking.{hint}")
+    rows = rows[np.diff(log["time"][rows, 0], prepend=-np.inf) != 0]
+    step = np.median(np.diff(log["time"][rows, 0])) if len(rows) > 1 else 0
+    if not 0 < step <= LONGEST_GAP / 2 + 1e-6:
+        raise InputError(
+            f"{path}: time must rise, in seconds, by at most 0.05 a row; it moves by {step:g}."
+            + (hint or " State any other unit in the header, such as [ms] for milliseconds.")
+        )
+    return {group: values[rows] for group, values in log.items()}
+
+
+def _resample(log: Log) -> Log:
+    """An unbroken walk at 20 ms a row, with the soles in the base frame as `feet_b`."""
     time = log["time"][:, 0] - log["time"][0, 0]
-    flipped = np.r_[False, (log["base_quat"][1:] * log["base_quat"][:-1]).sum(axis=1) < 0].cumsum() % 2
-    log["base_quat"] = log["base_quat"] * (1 - 2 * flipped)[:, None]  # q and -q are one turn, but do not interpolate
+    quat = log["base_quat"]
+    flipped = np.r_[False, (quat[1:] * quat[:-1]).sum(axis=1) < 0].cumsum() % 2
+    log = log | {"base_quat": quat * (1 - 2 * flipped)[:, None]}  # q and -q are one turn, but do not interpolate
     even = np.arange(0, time[-1] + 1e-4, STEP_DT)
-    log = {group: np.column_stack([np.interp(even, time, x) for x in values.T]) for group, values in log.items()}
-    turn, position, joint_pos = (
-        Rotation.from_quat(log["base_quat"], scalar_first=True),
-        log["base_pos"],
-        log["joint_pos"],
-    )
+    walk = {group: np.column_stack([np.interp(even, time, x) for x in values.T]) for group, values in log.items()}
+    return walk | {"feet_b": Legs()(torch.from_numpy(walk["joint_pos"]).float())[:, :, 0].numpy()}
+
+
+def _velocities(walk: Log) -> Log:
+    """The velocities that a walk's positions give."""
+    turn = Rotation.from_quat(walk["base_quat"], scalar_first=True)
     spin = (turn[:-1].inv() * turn[1:]).as_rotvec() / STEP_DT
-    lin_vel = log.get("base_lin_vel", turn.inv().apply(np.gradient(position, STEP_DT, axis=0)))
-    ang_vel = log.get("base_ang_vel", (np.vstack([spin[:1], spin]) + np.vstack([spin, spin[-1:]])) / 2)
-    joint_vel = log.get("joint_vel", np.gradient(joint_pos, STEP_DT, axis=0))
-    feet_b = Legs()(torch.from_numpy(joint_pos).float())[:, :, 0].numpy()
-    feet = position[:, None] + np.einsum("tij,tfj->tfi", turn.as_matrix(), feet_b)
+    return {
+        "base_lin_vel": turn.inv().apply(np.gradient(walk["base_pos"], STEP_DT, axis=0)),
+        "base_ang_vel": (np.vstack([spin[:1], spin]) + np.vstack([spin, spin[-1:]])) / 2,
+        "joint_vel": np.gradient(walk["joint_pos"], STEP_DT, axis=0),
+    }
+
+
+def _frames(log: Log, episode_length: int) -> dict[str, np.ndarray]:
+    turn = Rotation.from_quat(log["base_quat"], scalar_first=True)
+    position, joint_pos = log["base_pos"], log["joint_pos"]
+    lin_vel, ang_vel, joint_vel = log["base_lin_vel"], log["base_ang_vel"], log["joint_vel"]
+    feet = plausibility.feet_in_world(log, log["base_quat"])
     # Noise in the base's pose moves both feet alike, so it is their motion against each other that tells a swing.
     foot_velocity = savgol_filter(feet, 7, 1, deriv=1, delta=STEP_DT, axis=0)
     speed, apart = np.linalg.norm(foot_velocity, axis=-1), np.linalg.norm(np.diff(foot_velocity, axis=1), axis=-1)
@@ -136,6 +200,7 @@ def _frames(log: dict[str, np.ndarray], episode_length: int) -> dict[str, np.nda
     velocity_w = turn.apply(lin_vel)
     relative = joint_pos - g1.MOTORS["paper"].default_pos[: joint_pos.shape[1]]
     inputs = [lin_vel, 0.2 * ang_vel, turn.inv().apply([0, 0, -1]), log["command"], relative, 0.05 * joint_vel]
+    frame = round(log["time"][0, 0] / STEP_DT) + np.arange(len(feet))
     return {
         "inputs": np.hstack(inputs),
         "base_pos": position,
@@ -144,8 +209,8 @@ def _frames(log: dict[str, np.ndarray], episode_length: int) -> dict[str, np.nda
         "command": log["command"],
         "feet_pos": feet,
         "contact": _contact(log["contact"]) if "contact" in log else still,
-        "phase": np.zeros(len(even)),
-        "first": np.arange(len(even)) % episode_length == 0,
+        "phase": np.zeros(len(feet)),
+        "first": (frame % episode_length == 0) | (frame == frame[0]),
     }
 
 

@@ -5,23 +5,23 @@ The file is read as a picture taken from above: x runs to the right, and y up, s
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from numpy.random import Generator
-from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 from scipy import ndimage
 
 from watchstep.config import TerrainConfig
 from watchstep.errors import InputError, check_range
-from watchstep.spreadsheets import read_numbers
+from watchstep.spreadsheets import Table, read_grid
 from watchstep.terrain.catalog import TILE_SIZE, Terrain, ramp
+from watchstep.terrain.grids import check_shape, grid_of_heights
 from watchstep.terrain.shapes import vertices
 from watchstep.terrain.tile import MARGIN, Tile
 
-MAX_CELLS = 4096 * 4096
 MAX_TEXT_BYTES = 64 << 20
 MAX_RELIEF = 50.0
 FINEST = 0.04
@@ -30,12 +30,14 @@ FINEST = 0.04
 
 @dataclass(frozen=True)
 class HeightMap:
+    """A regular grid of terrain heights."""
+
     heights: np.ndarray  # [x, y], in metres
     cell_size: float
 
     @classmethod
     def read(cls, path: str | Path, cell_size: float, height_scale: float, black_is_unknown: bool = False) -> HeightMap:
-        """Read a PNG, NPY or CSV file. Unknown cells (empty, NaN or transparent) take the nearest known height.
+        """Read a PNG, NPY or CSV file. Unknown cells (empty, no-data or transparent) take the nearest height.
 
         Args:
             path: the file.
@@ -54,22 +56,22 @@ class HeightMap:
             case ".png":
                 values = _read_image(path, black_is_unknown)
             case ".npy":
-                values = _read_array(path)
+                values = grid_of_heights(path, _read_array(path), cell_size, height_scale)
             case ".csv" | ".tsv" | ".txt":
-                values = _read_table(path)
+                values = grid_of_heights(path, _read_text(path), cell_size, height_scale)
             case _:
                 raise InputError(f"{path} is not a .png, .npy or .csv file.")
-        _check_shape(path, values.shape)
+        check_shape(path, values.shape)
         missing = np.isnan(values)
-        if missing.all() or np.isinf(values).any():
-            raise InputError(f"{path} holds {'no heights' if missing.all() else 'an infinite height'}.")
+        if missing.all():
+            raise InputError(f"{path} holds no heights.")
         if missing.any():
             values = values[tuple(ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True))]
         heights = np.ascontiguousarray(values[::-1].T * height_scale, dtype=np.float32)
         if np.ptp(heights) > MAX_RELIEF:
             raise InputError(
-                f"{path} spans {np.ptp(heights):.0f} m of height; the limit is {MAX_RELIEF:.0f} m. Check height_scale, "
-                "and leave unknown cells empty rather than marking them with a number such as -9999."
+                f"{path} spans {np.ptp(heights):.0f} m of height; the limit is {MAX_RELIEF:.0f} m. Check height_scale "
+                "(0.001 for millimetres), and leave unknown cells empty rather than marking them with a no-data number."
             )
         return cls(heights, cell_size)
 
@@ -103,59 +105,38 @@ class HeightMap:
         return Terrain(build)
 
 
-def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
-    if len(shape) != 2 or min(shape) < 2:
-        raise InputError(f"{path} must be a grid of at least 2 x 2 heights; its shape is {shape}.")
-    if shape[0] * shape[1] > MAX_CELLS:
-        raise InputError(f"{path} has {shape[0]} x {shape[1]} cells; the limit is 4096 x 4096.")
-
-
 def _read_image(path: Path, black_is_unknown: bool) -> np.ndarray:
+    """Shades from 0 for black to 1 for white."""
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
-        ):
-            _check_shape(path, image.size)
-            if image.mode.startswith("I"):  # 16 bits
-                values = np.asarray(image) / 65535
-            else:
-                pixels = np.asarray(image.convert("RGBA"))
-                if np.ptp(pixels[..., :3], axis=-1)[pixels[..., 3] > 0].max(initial=0) > 2:
-                    raise InputError(f"{path} is in colour, so its heights are ambiguous. Save it in shades of grey.")
-                values = np.where(pixels[..., 3] > 0, pixels[..., 1] / 255, np.nan)
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} has too many cells; the limit is 4096 x 4096.") from None
-    except (OSError, SyntaxError) as error:
-        raise InputError(f"{path} is truncated, damaged or not an image: {error}") from None
-    return np.where(values == 0, np.nan, values) if black_is_unknown else values
+        with PngImageFile(path) as header:  # Pillow reads the size without decoding, but would cut 16 bits to 8
+            check_shape(path, header.size)
+        pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+    except (OSError, SyntaxError, imagecodecs.PngError) as error:
+        raise InputError(f"{path} is truncated, damaged or not a PNG image: {error}") from None
+    white = np.iinfo(pixels.dtype).max
+    has_alpha = pixels.shape[-1] in (2, 4)
+    colour = pixels[..., :-1] if has_alpha else pixels
+    known = pixels[..., -1] > 0 if has_alpha else np.ones(pixels.shape[:2], dtype=bool)
+    if np.ptp(colour, axis=-1)[known].max(initial=0) > 2:
+        raise InputError(f"{path} is in colour, so its heights are ambiguous. Save it in shades of grey.")
+    grey = colour[..., colour.shape[-1] // 2]
+    if black_is_unknown:
+        known &= grey > 0
+    return np.where(known, grey / white, np.nan)
 
 
-def _read_array(path: Path) -> np.ndarray:
+def _read_array(path: Path) -> Table:
     try:
         values = np.lib.format.open_memmap(path, mode="r").squeeze()
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is truncated, damaged or not an array of numbers: {error}") from None
-    _check_shape(path, values.shape)
+    check_shape(path, values.shape)
     if values.dtype.kind not in "biuf":
         raise InputError(f"{path} holds {values.dtype}, not numbers.")
-    return np.array(values, dtype=float)
+    return Table([], np.array(values, dtype=float))
 
 
-def _read_table(path: Path) -> np.ndarray:
+def _read_text(path: Path) -> Table:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is over the {MAX_TEXT_BYTES >> 20} MB limit for a table. Save it as NPY.")
-    values = read_numbers(path).values
-    for name, grid in (("row", values), ("column", values.T)):
-        if len(grid) > 1 and _are_labels(grid[0], grid[1]):
-            raise InputError(f"The first {name} of {path} looks like labels, not heights. Save the heights alone.")
-    return values
-
-
-def _are_labels(edge: np.ndarray, beside: np.ndarray) -> bool:
-    """Whether a grid's edge counts evenly, as an index or a coordinate does, while the heights beside it do not."""
-    steps = np.diff(edge[1:])
-    if len(steps) < 1 or not steps[0] or not np.allclose(steps, steps[0], rtol=1e-3):
-        return False
-    counts = steps[0] == 1 or np.isnan(edge[0])
-    return bool(counts and not np.allclose(np.diff(beside[1:]), steps, rtol=0.2))
+    return read_grid(path)
