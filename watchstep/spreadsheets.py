@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from watchstep.errors import InputError
+from watchstep.units import LENGTH, symbol
 
 MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 TRUTH = {"true": "1", "false": "0"}
@@ -61,7 +62,7 @@ class _Line(NamedTuple):
 
 
 def read_grid(path: Path) -> Table:
-    """Read a block of numbers. Its header is the last line of text above it.
+    """Read a block of numbers. Its header is the last line of text above it, with any line of units added.
 
     Empty rows and columns around the block are dropped. Those within it are NaN, so that the rest keeps its place.
     """
@@ -71,7 +72,10 @@ def read_grid(path: Path) -> Table:
         if lines:
             lines += [] if line.comment else [line]
         elif line.comment or _is_text(line):
-            header = header if line.empty else line.cells
+            if len(line.cells) == len(header) and all(symbol(cell) in {"", *LENGTH} for cell in line.cells):
+                header = _with_units(header, line.cells)
+            elif not line.empty:
+                header = line.cells
         elif not line.empty:
             lines.append(
                 line._replace(cells=["nan" if CORNER.match(line.cells[0]) else line.cells[0], *line.cells[1:]])
@@ -118,12 +122,16 @@ def read_columns(path: Path, wanted: Callable[[str], bool]) -> Table:
         picked = line._replace(cells=[cell if kept else "nan" for cell, kept in zip(line.cells, keep, strict=False)])
         if not rows and not units and None in picked.values() and not _count_numbers(picked):
             units = line.cells
-            headings = [f"{heading} [{unit.strip('[]()')}]" for heading, unit in zip(header, units, strict=False)]
+            headings = _with_units(header, units)
         else:
             rows.append(picked.numbers(path)[columns])
     if not rows:
         raise InputError(f"{path} holds no rows of numbers.")
     return Table([headings[column] for column in columns], np.array(rows))
+
+
+def _with_units(header: list[str], units: list[str]) -> list[str]:
+    return [f"{heading} [{unit.strip('[]()')}]" for heading, unit in zip(header, units, strict=False)]
 
 
 def _lines(path: Path) -> Iterator[_Line]:

@@ -42,10 +42,15 @@ def grid_of_heights(path: Path, table: Table, cell_size: float, height_scale: fl
         if axis not in ("x", "y"):
             _check_unit(path, heading, height_scale)
     points = _points(path, table.values, axes)
-    if points is None:
-        heights = _without_labels(path, table.values, cell_size, first_is_y=axes[:1] == ["y"])
-    else:
-        heights = _rasterise(path, points, cell_size)
+    if points is not None:
+        return _without_no_data(_rasterise(path, points, cell_size), height_scale)
+    values, has_y = table.values, "y" in axes and len(axes) == table.values.shape[1]
+    if has_y:
+        values = np.column_stack([values[:, axes.index("y")], np.delete(values, axes.index("y"), axis=1)])
+    heights = _without_labels(path, values, cell_size, first_is_y=has_y)
+    for name, grid in (("row", heights), ("column", heights.T)):
+        if len(grid) > 2 and grid.shape[1] > 4 and _are_labels(grid[::-1], cell_size):
+            raise InputError(f"The last {name} of {path} looks like labels or coordinates. Save the heights alone.")
     return _without_no_data(heights, height_scale)
 
 
