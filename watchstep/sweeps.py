@@ -1,16 +1,20 @@
-"""`sweep`: methods x seeds, each trained and then evaluated in a process of its own."""
+"""`sweep`: methods x settings x seeds, each trained and then evaluated in a process of its own."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +29,15 @@ from tqdm.auto import tqdm
 from watchstep.config import Config, Seed
 from watchstep.errors import InputError
 from watchstep.evaluation import suites
-from watchstep.evaluation.study import ERROR_FILE, PROGRESS_EPISODES, Study, runs_in
+from watchstep.evaluation.episodes import episodes_path, save_episodes, saved_episodes
+from watchstep.evaluation.records import ERROR_FILE, PROGRESS_EPISODES, summary_of
+from watchstep.evaluation.study import Study
+from watchstep.evaluation.variants import NOT_COMPARED, cell
+from watchstep.files import remove_output, write_output
 from watchstep.learning import runs
 from watchstep.perception.views import METHODS
 from watchstep.process import available_cores
-from watchstep.settings import Within, convert
-from watchstep.tables import write_table
+from watchstep.settings import Within, convert, flatten
 from watchstep.terrain.catalog import TERRAINS
 from watchstep.training import plan, train
 
@@ -39,7 +46,7 @@ MAX_RUNS = 1000
 
 @dataclass
 class Job(submitit.helpers.Checkpointable):
-    """One method and seed. Running it again does only what is left, so Slurm may requeue it at any time."""
+    """One run of a sweep. Running it again does only what is left, so Slurm may requeue it at any time."""
 
     folder: Path
     config: Config
@@ -53,13 +60,12 @@ class Job(submitit.helpers.Checkpointable):
         TERRAINS.update(self.terrains)
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".job"):  # a killed sweep's process may still be saving
-            (self.folder / ERROR_FILE).unlink(missing_ok=True)
+            remove_output(self.folder / ERROR_FILE)
             try:
                 self.score_on_the_way()
                 run = train(self.folder, self.config, resume=True, progress=False)
-                for suite, path in self.missing(run).items():
-                    scores = suites.evaluate(run, suite, self.episodes[suite], threads=self.config.threads)
-                    write_table(scores.episodes, path)
+                for suite in self.unscored_suites(run):
+                    self.score(run, suite, self.episodes[suite])
             except Exception:
                 self.record_crash(traceback.format_exc())
                 raise
@@ -67,15 +73,26 @@ class Job(submitit.helpers.Checkpointable):
     def score_on_the_way(self) -> None:
         """Stop for a short locomotion benchmark every so often. A resumed run is the same as an unbroken one."""
         for steps in range(self.score_every, self.config.steps, self.score_every) if self.score_every else ():
-            run = train(self.folder, self.config, resume=True, progress=False, steps=steps)
-            if not (path := suites.episodes_path(run, "locomotion", PROGRESS_EPISODES)).exists():
-                scores = suites.evaluate(run, "locomotion", PROGRESS_EPISODES, threads=self.config.threads)
-                write_table(scores.episodes, path)
+            run = train(self.folder, self.config, resume=True, progress=False, stop_at=steps)
+            stopped_here = run.env_steps < steps + self.config.steps_per_iteration
+            if stopped_here and not self.is_scored(run, "locomotion", PROGRESS_EPISODES):
+                self.score(run, "locomotion", PROGRESS_EPISODES)
 
-    def missing(self, run: runs.Run) -> dict[str, Path]:
+    def score(self, run: runs.Run, suite: str, episodes: int) -> None:
+        scores = suites.evaluate(run, suite, episodes, threads=self.config.threads, sim=self.config.sim)
+        save_episodes(scores.episodes, episodes_path(run, suite, episodes, sim=self.config.sim))
+
+    def is_scored(self, run: runs.Run, suite: str, episodes: int) -> bool:
+        wanted = (suite, run.env_steps, episodes, self.config.sim)
+        return any(
+            not saved.was_edited() and summary_of(saved, run.config)
+            for saved in saved_episodes(run)
+            if (saved.suite, saved.env_steps, saved.episodes, saved.sim) == wanted
+        )
+
+    def unscored_suites(self, run: runs.Run) -> list[str]:
         wanted = [suite for suite in self.episodes if suite != "footholds" or suites.predicts_footholds(run)]
-        paths = {suite: suites.episodes_path(run, suite, self.episodes[suite]) for suite in wanted}
-        return {suite: path for suite, path in paths.items() if not path.exists()}
+        return [suite for suite in wanted if not self.is_scored(run, suite, self.episodes[suite])]
 
     def finished(self) -> bool:
         if not runs.checkpoints(self.folder) or (self.folder / ERROR_FILE).exists():
@@ -84,29 +101,39 @@ class Job(submitit.helpers.Checkpointable):
             run = runs.load(self.folder)
         except InputError:  # the job will say what is wrong with it
             return False
-        return run.env_steps >= self.config.steps and not self.missing(run)
+        return run.env_steps >= self.config.steps and not self.unscored_suites(run)
 
     def record_crash(self, text: str) -> None:
         if not (self.folder / ERROR_FILE).exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / ERROR_FILE).write_text(text, encoding="utf-8")
+            write_output(self.folder / ERROR_FILE, text.encode(errors="replace"))
 
 
 def sweep(
-    out: str | Path, methods: Sequence[str] = ("fpm", "hm", "blind"), seeds: Sequence[int] = (0, 1, 2),
-    config: Config | None = None, *, suite_names: Sequence[str] = tuple(suites.SUITES),
-    episodes: int | str | None = None, score_every: int = 0, workers: int = 0, executor: str = "local",
-    slurm: Mapping[str, Any] | None = None, progress: bool = True, **overrides: Any,
-) -> pd.DataFrame:  # fmt: skip
-    """Train and evaluate each method with each seed, and return their rows of the folder's `scores.csv`.
+    out: str | Path,
+    methods: Sequence[str] = ("fpm", "hm", "blind"),
+    seeds: Sequence[int] = (0, 1, 2),
+    config: Config | None = None,
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    suite_names: Sequence[str] = tuple(suites.SUITES),
+    episodes: int | str | None = None,
+    score_every: int = 0,
+    workers: int = 0,
+    executor: str = "local",
+    slurm: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **overrides: Any,
+) -> pd.DataFrame:
+    """Train and evaluate each method with each seed and setting, and return their rows of the folder's `scores.csv`.
 
     Finished runs are skipped and broken ones resumed. One that crashes is a row with its error.
 
     Args:
-        out: the sweep's folder. Each run goes into `<method>_seed<n>` inside it.
+        out: the sweep's folder. Each run goes into `<method>_seed<n>`, or `<method>,<key>=<value>_seed<n>`.
         methods: names from `perception/views.py`.
         seeds: each method is trained once with each.
         config: the settings that all runs share; `overrides` change them, as in `train`.
+        vary: the values to try of some settings, in every combination: `{"ppo.robots": [256, 512]}`.
         suite_names: the benchmarks to run on each.
         episodes: per terrain, as in `evaluate`.
         score_every: steps between short locomotion benchmarks during training, for `progress.csv`; 0 for none.
@@ -116,25 +143,18 @@ def sweep(
         progress: whether to show a progress bar.
     """
     folder, config = Path(out).expanduser().resolve(), (config or Config()).override(overrides)
-    methods = list(dict.fromkeys(name.strip().lower() for name in convert("methods", methods, tuple[str, ...])))
-    seeds = list(dict.fromkeys(convert("seeds", seeds, tuple[Seed, ...])))
+    methods, seeds = convert("methods", methods, tuple[str, ...]), convert("seeds", seeds, tuple[Seed, ...])
+    if both := dict(flatten(vary or {})).keys() & dict(flatten(overrides)).keys():
+        raise InputError(f"{both.pop()} is both set and varied.")
     executor = convert("executor", executor, Literal["local", "slurm"])
     workers = convert("workers", workers, Annotated[int, Within(0, MAX_RUNS)])
     score_every = convert("score_every", score_every, Annotated[int, Within(0, 10**12)])
-    if 0 < score_every < config.steps / 100:
-        raise InputError("score_every must be at least a hundredth of steps.")
-    if len(methods) * len(seeds) > MAX_RUNS:
-        raise InputError(f"methods x seeds is over the limit of {MAX_RUNS:,} runs.")
     counts = {name: suites.episode_count(name, episodes) for name in map(str.lower, suite_names)}
     config = config.override({"threads": config.threads or 1})  # fixed, since results depend on it in the last bit
-    jobs = [
-        Job(
-            folder / f"{name}_seed{seed}", config.override({"perception": name, "seed": seed}), counts, score_every,
-            METHODS, TERRAINS,
-        )
-        for seed in seeds
-        for name in methods
-    ]  # fmt: skip
+    asked = {folder / name: each for name, each in _grid(config, methods, seeds, vary or {}).items()}
+    if 0 < score_every < max(each.steps for each in asked.values()) / 100:
+        raise InputError("score_every must be at least a hundredth of steps.")
+    jobs = [Job(path, each, counts, score_every, METHODS, TERRAINS) for path, each in asked.items()]
     for job in jobs:  # refuse bad names and clashing settings before any work; a damaged run is its job's to report
         with contextlib.suppress(runs.DamagedCheckpoint):
             plan(job.folder, job.config, resume=True)
@@ -146,10 +166,43 @@ def sweep(
             _run_locally(pending, workers or max(available_cores() // config.threads, 1), bar)
         elif pending:
             _run_on_slurm(pending, folder, {"array_parallelism": workers or MAX_RUNS, **(slurm or {})}, bar)
-    asked = {job.folder: job.config for job in jobs}
-    study, earlier = Study.of_runs(asked, counts), [path for path in runs_in(folder) if path not in asked]
-    (Study.joined([Study.of_runs(dict.fromkeys(earlier)), study]) if earlier else study).save(folder)
-    return study.scores
+    with FileLock(folder / ".tables"):  # another sweep into this folder may end at the same time
+        study = Study.of_folder(folder, asked, counts)
+        study.write(folder)
+    return study.scores[study.scores.run.isin([path.name for path in asked])].reset_index(drop=True)
+
+
+def _grid(
+    config: Config, methods: Sequence[str], seeds: Sequence[int], vary: Mapping[str, Sequence[Any]]
+) -> dict[str, Config]:
+    """The settings of each run, under the name of its folder."""
+    axes = dict(sorted(flatten(vary)))
+    for key, values in axes.items():
+        if key in NOT_COMPARED:
+            raise InputError(
+                f"{key} cannot be varied: a sweep takes methods and seeds, and varies what they learn from."
+            )
+        if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
+            raise InputError(f"vary needs a list of one or more values for {key}; got {values!r}.")
+    if math.prod(map(len, (seeds, methods, *axes.values()))) > MAX_RUNS:
+        raise InputError(f"methods x seeds x varied values is over the limit of {MAX_RUNS:,} runs.")
+    grid = {}
+    for seed, method, *values in itertools.product(seeds, methods, *axes.values()):
+        each = config.override({"perception": method.strip(), "seed": seed, **dict(zip(axes, values, strict=True))})
+        varied = "".join(f",{key}={_in_a_name(each.flat().get(key, 0))}" for key in axes)
+        if len(varied) > 150:
+            varied = f"{varied[:140]}-{zlib.crc32(varied.encode()):08x}"
+        grid[f"{each.perception}{varied}_seed{seed}"] = each
+    return grid
+
+
+def _in_a_name(value: Any) -> str:
+    """A setting's value as part of a folder's name. Different values give different text."""
+    if isinstance(value, tuple | list):
+        return "+".join(map(_in_a_name, value))
+    text = str(cell(value))
+    safe = re.sub(r"[^a-z0-9_.-]", "_", text.lower())
+    return text if safe == text else f"{safe[-30:]}-{zlib.crc32(text.encode()):08x}"
 
 
 def _run_locally(jobs: Sequence[Job], workers: int, bar: tqdm) -> None:

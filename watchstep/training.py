@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from watchstep.config import Config
 from watchstep.errors import InputError
-from watchstep.files import write_atomically
+from watchstep.evaluation.episodes import set_aside_after
+from watchstep.files import write_output
 from watchstep.learning import ranks, runs
 from watchstep.learning.learner import Learner, new_training
 from watchstep.learning.metrics import MetricsLog
@@ -26,11 +29,19 @@ from watchstep.terrain.height_map import HeightMap
 
 Callback = Callable[[Mapping[str, float]], None]
 
+logger = logging.getLogger(__name__)
+
 
 def train(
-    out: str | Path, config: Config | None = None, *, resume: bool = False, progress: bool = True,
-    on_iteration: Callback | None = None, **overrides: Any,
-) -> runs.Run:  # fmt: skip
+    out: str | Path,
+    config: Config | None = None,
+    *,
+    resume: bool = False,
+    progress: bool = True,
+    on_iteration: Callback | None = None,
+    stop_at: int | None = None,
+    **overrides: Any,
+) -> runs.Run:
     """Co-train a policy and its foothold model, and return the finished run.
 
     An interrupt saves the run at the end of the current iteration, and is then raised as usual. Under
@@ -40,10 +51,15 @@ def train(
         out: the run folder.
         config: the settings. By default the `lab` preset or, when resuming, the run's own.
         resume: continue the run in `out`, if there is one, up to a total of `steps`.
-        progress: whether to show a progress bar.
+        progress: whether to show a progress bar, and to say so when there is no run to resume.
         on_iteration: called with each new row of `metrics.csv`.
+        stop_at: pause after this many steps, leaving the run unfinished.
         overrides: settings to change, such as `steps=2_000_000` or `ppo={"robots": 256}`.
     """
+    if out == "pretrained":
+        raise InputError(
+            "The word pretrained names the packaged run, which cannot be trained further. Choose another folder."
+        )
     folder = Path(out).expanduser()
     with ranks.joined(), ExitStack() as stack:
 
@@ -54,19 +70,22 @@ def train(
             return plan(folder, config, resume, overrides)
 
         config, saved, height_map = ranks.on_first(prepare)
+        if resume and saved is None and progress and ranks.rank() == 0:
+            print(f"There is no run to resume in {out}: starting a new one.", flush=True)
+        steps = min(stop_at or config.steps, config.steps)
         unwritten = ranks.on_first(lambda: not (folder / "config.yaml").exists())
-        if saved is None or saved["env_steps"] < config.steps or unwritten:
+        if saved is None or saved["env_steps"] < steps or unwritten:
             learner = stack.enter_context(start_learner(config, height_map))
             if saved is not None:
                 learner.load(saved)
             del saved
-            _learn(learner, folder, progress, on_iteration)
+            _learn(learner, folder, steps, progress, on_iteration)
         return ranks.on_first(lambda: runs.load(folder))
 
 
 @contextmanager
 def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterator[Learner]:
-    """A new learner on the config's host. The caller's random state and thread count come back when the block ends."""
+    """A new learner on the config's simulator. The caller's random state and threads come back afterwards."""
     device, threads = ranks.device(config.device), ranks.threads(config.threads)
     keep_freed_memory()
     with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(threads):
@@ -84,18 +103,15 @@ def plan(
         raise InputError(f"{folder} is a file; a run needs a folder.")
     found = runs.checkpoints(folder)
     if not found and any((folder / name).exists() for name in ("config.yaml", "metrics.csv")):
-        raise InputError(
+        raise runs.DamagedCheckpoint(
             f"{folder} has a config.yaml or a metrics.csv but no checkpoint to --resume from. Choose another folder."
         )
     if found and not resume:
         raise InputError(
             f"{folder} already holds a run. Continue it with --resume (resume=True), or choose another folder."
         )
-    saved = runs.read_checkpoint(found[-1]) if found else None
-    stored = Config().override(saved["config"]) if saved else None
-    if config is None and (folder / "config.yaml").exists():
-        config = Config.load(folder / "config.yaml", base=stored)
-    config = (config or stored or Config()).override(overrides or {})
+    run, saved = runs.inspect(folder) if found else (None, None)
+    config = (config or (resumed_config(run) if run else Config())).override(overrides or {})
     views.method(config.perception)
     require_host(config.sim)
     ranks.device(config.device)
@@ -105,8 +121,38 @@ def plan(
     if not config.terrain.file:
         return config, saved, None
     if saved:
-        return config, saved, HeightMap(saved["height_map"].numpy(), config.terrain.cell_size)
+        return config, saved, _resumed_terrain(saved["height_map"].numpy(), config, folder)
     return config, saved, HeightMap.from_config(config.terrain)
+
+
+def resumed_config(run: runs.RunInfo) -> Config:
+    """The checkpoint's settings, with those that may change on resuming as the folder's `config.yaml` has them."""
+    path = run.folder / "config.yaml"
+    if not path.exists():
+        return run.config
+    try:
+        written = Config.load(path, base=run.config)
+    except InputError as error:
+        logger.warning("%s The run keeps its checkpoint's settings.", error)
+        return run.config
+    for key, (stored, edited) in runs.changed_settings(run.config, written).items():
+        logger.warning("%s has %s = %s, which cannot change on resuming. The run keeps %s.", path, key, edited, stored)
+    return run.config.override({key: written.flat()[key] for key in runs.MAY_CHANGE_ON_RESUME})
+
+
+def _resumed_terrain(heights: np.ndarray, config: Config, folder: Path) -> HeightMap:
+    """The checkpoint's heights. The terrain file may be gone, but must not hold others."""
+    try:
+        current = HeightMap.from_config(config.terrain).heights
+    except InputError as error:
+        logger.warning("%s The run keeps the heights in its checkpoint.", error)
+        current = heights
+    if current.shape != heights.shape or not np.allclose(current, heights, rtol=0, atol=1e-5):
+        raise InputError(
+            f"The terrain file {config.terrain.file} has changed since the run in {folder} began. Choose another "
+            "folder to train on the new heights, or move the file away to resume on the old."
+        )
+    return HeightMap(heights, config.terrain.cell_size)
 
 
 @contextmanager
@@ -123,10 +169,10 @@ def _exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _learn(learner: Learner, folder: Path, progress: bool, on_iteration: Callback | None) -> None:
+def _learn(learner: Learner, folder: Path, steps: int, progress: bool, on_iteration: Callback | None) -> None:
     config, first = learner.config, ranks.rank() == 0
     stride = config.steps_per_iteration * ranks.count()
-    total = learner.env_steps + -((learner.env_steps - config.steps) // stride) * stride
+    total = learner.env_steps + -((learner.env_steps - steps) // stride) * stride
     if ranks.count() > 1:
         learner.broadcast_parameters()
     with ExitStack() as stack:
@@ -135,8 +181,9 @@ def _learn(learner: Learner, folder: Path, progress: bool, on_iteration: Callbac
             while learner.env_steps < total and not ranks.any_of(interrupt.is_set()):
                 learner.iterate()
             return
+        set_aside_after(folder, learner.env_steps)
         runs.save_checkpoint(folder, learner.save())  # first, so that whatever else is left can resume
-        write_atomically(folder / "config.yaml", config.to_yaml().encode())
+        write_output(folder / "config.yaml", config.to_yaml().encode())
         log = stack.enter_context(closing(MetricsLog(folder, learner.columns, learner.iteration)))
         bar = stack.enter_context(
             tqdm(

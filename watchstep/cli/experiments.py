@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -30,9 +31,17 @@ def add_commands(root: Parser) -> None:
     evaluate.add_argument("--threads", default=0, metavar="N")
     evaluate.add_argument("--out", metavar="FILE", help="the CSV of episodes; default: in RUN/evaluation")
 
-    sweep = root.command("sweep", _sweep, "Train and evaluate methods x seeds, locally or on Slurm.")
+    sweep = root.command("sweep", _sweep, "Train and evaluate methods x settings x seeds, locally or on Slurm.")
     sweep.add_argument("--methods", nargs="+", default=["fpm", "hm", "blind"], metavar="M", help="or `all`")
     sweep.add_argument("--seeds", nargs="+", default=["0", "1", "2"], metavar="N", help="default: 0 1 2")
+    sweep.add_argument(
+        "--vary",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="a setting's values; repeatable",
+    )
     sweep.add_argument("--suites", nargs="*", default=["locomotion", "corridor", "footholds"], metavar="S")
     sweep.add_argument("--score-every", default=0, metavar="N", help="steps between short benchmarks in training")
     sweep.add_argument("--workers", default=0, metavar="N", help="runs at once; default: one per core")
@@ -49,7 +58,7 @@ def add_commands(root: Parser) -> None:
         parser.epilog = "Any setting also works as an option, as in --ppo.robots 256. See docs/configuration.md."
     for parser in (train, sweep, evaluate):
         parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco (the default) or isaac")
-        parser.add_argument("--terrain", metavar="FILE", help="your own ground: a PNG, NPY or CSV of heights")
+        parser.add_argument("--terrain", metavar="FILE", help="your own terrain: a PNG, NPY or CSV of heights")
         parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
         parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
         parser.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
@@ -73,10 +82,26 @@ def _config(args: argparse.Namespace) -> Config | None:
     """What --config and --preset name. Bad settings are refused here, before torch is loaded."""
     from watchstep.config import Config
 
+    resume = getattr(args, "resume", False)
+    if resume and args.config and not args.preset and (config := _over_the_runs_own(args.config, args.out)):
+        return config
     config = Config.load(args.config, args.preset) if args.config else args.preset and Config.from_preset(args.preset)
-    if config or not getattr(args, "resume", False):
+    if config or not resume:
         (config or Config()).override(_changes(args))
     return config or None
+
+
+def _over_the_runs_own(file: str, out: str) -> Config | None:
+    """The settings of the run in `out`, with what the file changes. None with no run, or if it names another preset."""
+    from watchstep.config import Config
+    from watchstep.learning import runs
+    from watchstep.training import resumed_config
+
+    with contextlib.suppress(InputError):  # the file may be sound only with the run's settings under it
+        if Config.load(file) != Config.load(file, "lab"):
+            return None
+    folder = Path(out).expanduser()
+    return Config.load(file, base=resumed_config(runs.inspect(folder)[0])) if runs.checkpoints(folder) else None
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -89,10 +114,11 @@ def _train(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     config = watchstep.Config().override(_changes(args))
     own = watchstep.HeightMap.from_config(config.terrain) if config.terrain.file else None
-    if args.out and Path(args.out).is_dir():
-        raise InputError(f"--out names the CSV file of episodes; {args.out} is a folder.")
+    out = _episodes_file(args.out) if args.out else None
 
-    from watchstep.evaluation.suites import episode_count, episodes_path
+    from watchstep.evaluation.episodes import episodes_path, save_episodes
+    from watchstep.evaluation.suites import episode_count
+    from watchstep.learning.runs import PRETRAINED
     from watchstep.settings import flatten
     from watchstep.tables import write_table
 
@@ -102,9 +128,27 @@ def _evaluate(args: argparse.Namespace) -> None:
         run, suite, count, seed=config.seed, terrain=own, threads=args.threads, progress=not args.json, sim=config.sim
     )
     print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
-    if args.out or args.run != "pretrained":
-        path = Path(args.out) if args.out else episodes_path(run, suite, count, config.seed, own, config.sim)
-        print(f"Episodes: {write_table(scores.episodes, path)}", file=sys.stderr)
+    if out:
+        print(f"Episodes: {write_table(scores.episodes, out)}", file=sys.stderr)
+    elif not run.folder.samefile(PRETRAINED):
+        path = episodes_path(run, suite, count, config.seed, own, config.sim)
+        print(f"Episodes: {save_episodes(scores.episodes, path)}", file=sys.stderr)
+
+
+def _episodes_file(out: str) -> Path:
+    """The path that `evaluate --out` names. It may replace nothing but a table of episodes, or an empty file."""
+    from watchstep.evaluation.episodes import LABELS
+    from watchstep.tables import read_table
+
+    path = Path(out).expanduser()
+    if path.exists() and not path.is_file():
+        raise InputError(f"--out names the CSV file of episodes; {out} is a folder or a device.")
+    if path.exists() and path.stat().st_size:
+        try:
+            read_table(path, LABELS)
+        except InputError:
+            raise InputError(f"{out} exists, and is not a table of episodes. Choose another --out.") from None
+    return path
 
 
 def _sweep(args: argparse.Namespace) -> None:
@@ -117,14 +161,32 @@ def _sweep(args: argparse.Namespace) -> None:
 
         methods = list(METHODS)
     slurm = {key: int(value) if value.isdigit() else value for key, value in pairs(args.slurm or []).items()}
+    vary: dict[str, list[str]] = {}
+    for key, *values in args.vary:
+        vary.setdefault(key, []).extend(values)
     table = watchstep.sweep(
-        args.out, methods, seeds, config, suite_names=suites, episodes=args.episodes, workers=args.workers,
-        executor="local" if args.slurm is None else "slurm", slurm=slurm, score_every=args.score_every,
+        args.out,
+        methods,
+        seeds,
+        config,
+        vary=vary,
+        suite_names=suites,
+        episodes=args.episodes,
+        workers=args.workers,
+        executor="local" if args.slurm is None else "slurm",
+        slurm=slurm,
+        score_every=args.score_every,
         **_changes(args),
-    )  # fmt: skip
-    shown = ["method", "seed", "status", "env_steps", "terrain_level"]
-    shown += ["locomotion.train", "locomotion.ood", "corridor.all"]
-    print(table.filter(shown).round(2).to_string(index=False))
+    )
+
+    from watchstep.evaluation.variants import setting_columns
+
+    shown = ["method", "seed", *setting_columns(table), "status", "env_steps", "terrain_level"]
+    shown += ["locomotion.train", "locomotion.ood", "locomotion.all_falls.train", "locomotion.all_falls.ood"]
+    rounded = table.filter([*shown, "corridor.all"]).round({"terrain_level": 2})
+    print(rounded.to_string(index=False))
+    if "locomotion.train" in table:
+        print("all_falls counts every fall; the authors' protocol, beside it, drops those in the first 3 s.")
     if len(crashed := table[table.status == "crashed"]):
         reasons = "; ".join(f"{row.run}: {row.error}" for row in crashed.itertuples())
         raise TrainingError(f"{len(crashed)} of {len(table)} runs crashed. {reasons}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ class Parser(argparse.ArgumentParser):
     def command(self, name: str, handler: Callable[[argparse.Namespace], None], summary: str) -> Parser:
         self.commands = self.commands or self.add_subparsers(dest="command", required=True, metavar="COMMAND")
         parser = self.commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser._negative_number_matcher = re.compile(r"-\.?\d")  # or argparse takes -1e-5 for an option
         parser.set_defaults(handler=handler)
         return parser
 

@@ -89,6 +89,12 @@ def summarise_footholds(episodes: pd.DataFrame) -> dict[str, Any]:
     }
 
 
+def without_group(summary: dict[str, Any], group: str) -> dict[str, Any]:
+    """A summary with None for every score of one group of terrains."""
+    nested = {key: without_group(value, group) for key, value in summary.items() if isinstance(value, dict)}
+    return summary | nested | {key: None for key in (group, f"falls_{group}") if key in summary}
+
+
 def _percent(rows: pd.DataFrame, column: str) -> float | None:
     """The mean over terrains of each one's mean, so that dropping episodes does not tilt it to the easy ones."""
     return round(100 * float(rows.groupby("terrain")[column].mean().mean()), 2) if len(rows) else None

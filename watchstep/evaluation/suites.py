@@ -6,7 +6,6 @@ episodes have the same ground, start and command however many follow.
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +15,17 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from watchstep.config import Count, Seed, Sim, Threads
+from watchstep.config import Config, Count, Seed, Sim, Threads
 from watchstep.errors import InputError, unknown
 from watchstep.evaluation import scoring
 from watchstep.evaluation.footholds import prediction_errors
 from watchstep.evaluation.trials import Trials, run_trials
-from watchstep.learning.runs import Run, RunInfo, load
+from watchstep.learning.runs import Run, load
 from watchstep.settings import convert
 from watchstep.sim import require_host
 from watchstep.task.curriculum import Course
 from watchstep.terrain import benchmarks
-from watchstep.terrain.catalog import make_tile, tile_rng
+from watchstep.terrain.catalog import UNSEEN, make_tile, tile_rng
 from watchstep.terrain.height_map import HeightMap
 from watchstep.terrain.tile import MARGIN, Tile
 
@@ -131,23 +130,29 @@ def episode_count(suite: str, episodes: int | str | None) -> int:
 
 
 def predicts_footholds(run: Run) -> bool:
-    return run.policy.observer.view.count == 2
+    view = run.policy.observer.view
+    return view.count == 2 and view.anticipates
 
 
-def episodes_path(
-    run: RunInfo, suite: str, episodes: int, seed: int = 0, terrain: HeightMap | None = None, sim: str = "mujoco"
-) -> Path:
-    """Where a run keeps an evaluation's rows. Evaluations that differ never share a name."""
-    own = f"_terrain{zlib.crc32(terrain.heights.tobytes() + repr(terrain.cell_size).encode()):08x}" if terrain else ""
-    host = "" if sim == "mujoco" else f"_{sim}"
-    return run.folder / "evaluation" / f"{suite}_{run.env_steps}steps_{episodes}episodes_seed{seed}{own}{host}.csv"
+def summarise(suite: str, rows: pd.DataFrame, config: Config) -> dict[str, Any]:
+    """The suite's scores for a run with these settings. One trained on any unseen terrain has no `ood` score."""
+    summary = SUITES[suite].summarise(rows)
+    trained_on_unseen = any(kind.strip().lower() in UNSEEN for kind in config.terrain.kinds)
+    return scoring.without_group(summary, "ood") if trained_on_unseen else summary
 
 
 def evaluate(
-    run: str | Path | Run = "pretrained", suite: str = "locomotion", episodes: int | str | None = None, *,
-    seed: int = 0, terrain: HeightMap | str | None = None, difficulty: float = 0.5, threads: int = 0,
-    progress: bool = False, sim: str = "mujoco",
-) -> Scores:  # fmt: skip
+    run: str | Path | Run = "pretrained",
+    suite: str = "locomotion",
+    episodes: int | str | None = None,
+    *,
+    seed: int = 0,
+    terrain: HeightMap | str | None = None,
+    difficulty: float = 0.5,
+    threads: int = 0,
+    progress: bool = False,
+    sim: str = "mujoco",
+) -> Scores:
     """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
 
     Args:
@@ -160,7 +165,7 @@ def evaluate(
         difficulty: of a named terrain, from -1 to 1.
         threads: 0 for every core.
         progress: whether to show a progress bar.
-        sim: the host, `mujoco` or `isaac`, whichever the run was trained on.
+        sim: the simulator, `mujoco` or `isaac`, whichever the run was trained on.
     """
     suite = str(suite).strip().lower()
     count, seed = episode_count(suite, episodes), convert("seed", seed, Seed)
@@ -176,7 +181,7 @@ def evaluate(
         rows = chosen.play(Round(run, min(size, count - done), draw, threads, _own(terrain, difficulty, draw), sim))
         rounds.append(rows.assign(episode=rows.episode + done))
     table = pd.concat(rounds, ignore_index=True)
-    scores = Scores(chosen.summarise(table))
+    scores = Scores(summarise(suite, table, run.config))
     scores.episodes = table
     return scores
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import re
 import zipfile
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,11 @@ import torch
 
 from watchstep.config import Config
 from watchstep.errors import InputError
-from watchstep.files import write_atomically
+from watchstep.files import set_aside, write_atomically
+from watchstep.learning.metrics import read_metrics
 from watchstep.learning.migrations import PROGRESS, DamagedCheckpoint, upgrade
 from watchstep.learning.networks import Policy
 from watchstep.perception.model import FootholdModel
-from watchstep.tables import read_table
 from watchstep.terrain.catalog import difficulty_of
 
 PRETRAINED = Path(__file__).parents[1] / "pretrained"
@@ -31,28 +33,71 @@ POLICY_KEYS = ("format_version", "config", *PROGRESS, "actor_state_dict", "fpm_s
 
 
 def folder_of(run: str | Path) -> Path:
-    return PRETRAINED if run == "pretrained" else Path(run).expanduser()
+    """The folder that `run` names: the packaged one, for the word `pretrained`."""
+    if run != "pretrained":
+        return Path(run).expanduser()
+    if checkpoints(Path(run)) and not PRETRAINED.samefile(run):
+        raise InputError(
+            f"The word pretrained is ambiguous here. Write ./pretrained for your run, or {PRETRAINED} for the packaged."
+        )
+    return PRETRAINED
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """The folder's checkpoints, oldest first."""
-    found = [path for path in folder.glob("model_*.pt") if re.fullmatch(r"model_\d+", path.stem)]
-    return sorted(found, key=lambda path: int(path.stem.removeprefix("model_")))
+    """The folder's files named `model_<number>.pt`, by number."""
+    return sorted((path for path in folder.glob("model_*.pt") if re.fullmatch(r"model_\d+", path.stem)), key=_number)
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.removeprefix("model_"))
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    """The checkpoint that the folder's run has reached. A copy under another number is passed over."""
+    found = checkpoints(folder)
+    if len(found) < 2:
+        return found[0] if found else None
+    copies = {}
+    while found:
+        path = found.pop()
+        content = read_checkpoint(path)
+        if abs(content["iteration"] - _number(path)) <= 1:  # rsl-rl's runner numbers them from 0
+            _check_one_run(path, content, found[-1:])
+            return path
+        copies[path] = content["iteration"]
+    return max(copies, key=copies.__getitem__)
+
+
+def _check_one_run(path: Path, content: dict[str, Any], earlier: Iterable[Path]) -> None:
+    """Refuse a checkpoint that has other settings than an earlier one, and lies past the end of that one's run."""
+    for other in filter(_is_ours, earlier):
+        before, after = (Config().override(saved["config"]) for saved in (read_checkpoint(other), content))
+        if content["env_steps"] >= before.steps + before.steps_per_iteration and changed_settings(before, after):
+            raise DamagedCheckpoint(f"{path} and {other.name} belong to different runs. Move one of them away.")
 
 
 def save_checkpoint(folder: Path, content: dict[str, Any]) -> None:
     """Write a checkpoint and, only once it is safe on disk, drop all but the newest few."""
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    write_atomically(folder / f"model_{content['iteration']}.pt", buffer.getbuffer())
-    for old in (*filter(_is_ours, checkpoints(folder)[:-KEEP_CHECKPOINTS]), *folder.glob(".model_*.partial")):
+    path = folder / f"model_{content['iteration']}.pt"
+    if path.exists() and not _is_ours(path):
+        set_aside(path)
+    write_atomically(path, _serialised(content))
+    so_far = [other for other in checkpoints(folder) if _number(other) <= _number(path)]
+    for old in (*filter(_is_ours, so_far[:-KEEP_CHECKPOINTS]), *folder.glob(".model_*.partial")):
         old.unlink()
 
 
+def _serialised(content: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
 def _is_ours(path: Path) -> bool:
-    """Whether `save_checkpoint` wrote it, and not `isaaclab train`: torch notes the name of a file that it opens."""
-    with path.open("rb") as file:
-        return b"archive/" in file.read(64)
+    """Whether `save_checkpoint` wrote it under this name. `isaaclab train` does not: torch notes the file's name."""
+    with contextlib.suppress(InputError), path.open("rb") as file:
+        return b"archive/" in file.read(64) and path.name == f"model_{read_checkpoint(path)['iteration']}.pt"
+    return False
 
 
 def read_tensors(path: Path) -> Any:
@@ -83,13 +128,27 @@ def check_resumable(
     """Refuse to continue a run with other settings than it has."""
     if "env" not in saved:
         raise InputError(f"{where} holds a published policy, without the state that --resume needs.")
-    before = Config().override(saved["config"]).flat()
-    for key, value in config.flat().items():
-        if value != before[key] and key not in (*MAY_CHANGE_ON_RESUME, *also_free):
+    for key, (before, after) in changed_settings(Config().override(saved["config"]), config).items():
+        if key not in also_free:
             raise InputError(
-                f"{where} has {key} = {before[key]}, and cannot resume with {value}. "
+                f"{where} has {key} = {before}, and cannot resume with {after}. "
                 "Choose another folder for other settings."
             )
+
+
+def changed_settings(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
+    """The two values of each setting that makes these different runs. A reward term that one lacks weighs 0."""
+    old, new = before.flat(), after.flat()
+    pairs = {key: (old.get(key, 0), new.get(key, 0)) for key in old | new if key not in MAY_CHANGE_ON_RESUME}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> str:
+    """Eight hexadecimal digits that tell these values from others."""
+    value = 0
+    for tensor in tensors:
+        value = zlib.crc32(tensor.double().numpy(force=True).tobytes(), value)
+    return f"{value:08x}"
 
 
 @dataclass(frozen=True)
@@ -101,6 +160,7 @@ class RunInfo:
     iteration: int
     env_steps: int
     terrain_level: float  # the mean that training had reached
+    weights_checksum: str
 
     @property
     def folder(self) -> Path:
@@ -135,29 +195,38 @@ class Run(RunInfo):
 
     def publish(self, folder: str | Path) -> Path:
         """Write a small copy that loads, evaluates and exports like the run, but cannot be resumed."""
-        folder = Path(folder)
-        if checkpoints(folder):
-            raise InputError(f"{folder} already holds a run. Choose another folder.")
-        content = read_checkpoint(self.checkpoint)
-        write_atomically(folder / "config.yaml", self.config.to_yaml().encode())
-        write_atomically(folder / "metrics.csv", self.metrics.to_csv(index=False, float_format="%.4g").encode())
-        save_checkpoint(folder, {key: content[key] for key in POLICY_KEYS if key in content})
+        folder, content = Path(folder).expanduser(), read_checkpoint(self.checkpoint)
+        files = {folder / "config.yaml": self.config.to_yaml().encode()}
+        with contextlib.suppress(InputError):  # a run that has lost its metrics is published without them
+            files[folder / "metrics.csv"] = self.metrics.to_csv(index=False, float_format="%.4g").encode()
+        policy = {key: content[key] for key in POLICY_KEYS if key in content}
+        files[folder / f"model_{self.iteration}.pt"] = _serialised(policy)
+        for path in (*checkpoints(folder), *files):
+            if path.exists() and path.read_bytes() != files.get(path):
+                what = "a run" if path.suffix == ".pt" else f"a {path.name}"
+                raise InputError(f"{folder} already holds {what}. Choose another folder.")
+        for path, data in files.items():
+            write_atomically(path, data)
         return folder
-
-
-def read_metrics(folder: Path, iterations: int | None = None) -> pd.DataFrame:
-    table = read_table(folder / "metrics.csv", PROGRESS, iterations)
-    return table if iterations is None else table[table.iteration <= iterations]
 
 
 def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
     """Read a run's newest checkpoint without building its networks, so its method need not be registered."""
-    path = folder_of(run)
-    found = [path] if path.is_file() else checkpoints(path)
-    if not found:
+    source = folder_of(run)
+    path = source if source.is_file() else newest_checkpoint(source)
+    if path is None:
         raise InputError(f"There is no run at {run}. Give a folder made by `watchstep train`, or the word pretrained.")
-    content = read_checkpoint(found[-1])
-    return RunInfo(found[-1], Config().override(content["config"]), *(content[key] for key in PROGRESS)), content
+    content = read_tensors(path)
+    weights = checksum(_stored_weights(content))  # before any migration, which may reorder them
+    content = upgrade(content, path)
+    iteration, env_steps, level = (content[key] for key in PROGRESS)
+    return RunInfo(path, Config().override(content["config"]), iteration, env_steps, level, weights), content
+
+
+def _stored_weights(content: Any) -> list[torch.Tensor]:
+    networks = [content.get(key) for key in ("actor_state_dict", "fpm_state_dict")] if isinstance(content, dict) else []
+    values = [value for network in networks if isinstance(network, dict) for value in network.values()]
+    return list(filter(torch.is_tensor, values))
 
 
 def load(run: str | Path | Run = "pretrained") -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from watchstep.evaluation.variants import labels, variants
 from watchstep.viz.style import method_palette
 
 if TYPE_CHECKING:
@@ -18,9 +20,9 @@ if TYPE_CHECKING:
 
 
 def score_table(table: pd.DataFrame) -> pd.DataFrame:
-    """Lay `Study.table` out for reading: a row of ours for each method, and under it the paper's."""
+    """Lay `Study.table` out for reading: a row of ours for each method and its settings, and under it the paper's."""
     rows = {}
-    for method, scores in table.groupby("method", sort=False):
+    for method, _, scores in variants(table):
         names = scores.score.str.split(".", n=1).str[-1].str.removeprefix("all_falls.")
         seeds, crashed = scores.seeds.max(), scores.crashed.max()
         source = f"ours, {seeds} seed{'' if seeds == 1 else 's'}" + (f"; {crashed} crashed" if crashed else "")
@@ -37,20 +39,24 @@ def _text(value: float, prefix: str = "") -> str:
 
 def score_plot(study: Study, columns: Sequence[str]) -> Figure:
     """For each score: every seed, the mean with its 95% interval, and the paper's figure."""
-    palette, table = method_palette(study.scores.method), study.table(columns)
-    sound = study.scores[study.scores.status != "crashed"].reindex(columns=["method", *columns])
-    figure, axes = plt.subplots(1, len(columns), figsize=(11, 1.4 + 0.4 * len(palette)), sharey=True, squeeze=False)
+    palette, table = method_palette(labels(study.scores)), study.table(columns)
+    sound = study.scores[study.scores.status != "crashed"]
+    sound = sound.reindex(columns=columns).assign(method=labels(sound))
+    names = [textwrap.fill(label, 45) for label in palette]
+    height = 1.4 + 0.2 * len(names) * (1 + max(len(name.splitlines()) for name in names))
+    figure, axes = plt.subplots(1, len(columns), figsize=(11, height), sharey=True, squeeze=False)
     for ax, column in zip(axes.flat, columns, strict=True):
-        rows = table[table.score == column].set_index("method")
+        rows = table.set_index(labels(table))
+        rows = rows[rows.score == column]
         for y, (method, colour) in enumerate(palette.items()):
             row, seeds = rows.loc[method], sound[column][sound.method == method]
             ax.errorbar(row["mean"], y, xerr=row.interval, fmt="o", color=colour, label="ours: mean and 95% interval")
             ax.plot(seeds, [y] * len(seeds), "k|", ms=10, label="ours: one seed")
             ax.plot(row.paper, y, "D", mfc="white", mec="k", label="the paper")
-        ax.set(xlabel=f"{column} (%)", xlim=(0, 100), yticks=range(len(palette)), yticklabels=list(palette))
+        ax.set(xlabel=f"{column} (%)", xlim=(0, 100), yticks=range(len(palette)), yticklabels=names)
         ax.set_ylim(len(palette) - 0.5, -0.5)
-    handles, labels = ax.get_legend_handles_labels()
-    unique = dict(zip(labels, handles, strict=True))
+    handles, entries = ax.get_legend_handles_labels()
+    unique = dict(zip(entries, handles, strict=True))
     figure.legend(unique.values(), unique.keys(), loc="outside upper center", ncols=3)
     return figure
 
