@@ -9,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +160,7 @@ class RunInfo:
     iteration: int
     env_steps: int
     terrain_level: float  # the mean that training had reached
-    weights_checksum: str
+    weights_checksum: str = field(default="", kw_only=True)  # of the networks, as the checkpoint stores them
 
     @property
     def folder(self) -> Path:
@@ -220,7 +220,8 @@ def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
     weights = checksum(_stored_weights(content))  # before any migration, which may reorder them
     content = upgrade(content, path)
     iteration, env_steps, level = (content[key] for key in PROGRESS)
-    return RunInfo(path, Config().override(content["config"]), iteration, env_steps, level, weights), content
+    config = Config().override(content["config"])
+    return RunInfo(path, config, iteration, env_steps, level, weights_checksum=weights), content
 
 
 def _stored_weights(content: Any) -> list[torch.Tensor]:
