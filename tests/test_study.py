@@ -204,3 +204,21 @@ def test_wild_is_not_scored_as_a_prediction(tmp_path):
     with pytest.raises(InputError, match="predicts no footholds"):
         watchstep.evaluate(run, "footholds")
     assert set(Study.load().errors.method) == {"fpm", "fpm1", "fpm3", "naive"}
+
+
+def test_saved_tables_as_a_spreadsheet_leaves_them(scored_run, tmp_path):
+    Study.load(scored_run("runs/fpm_seed0", 0.255)).save(folder := tmp_path / "tables")
+    header, row = (folder / "scores.csv").read_text().replace(",", ";").splitlines()
+    row = row.replace(".", ",").replace("fpm;", "fpm ;")
+    (folder / "scores.csv").write_text(f"My study\n{header}\n;;;\n{row}\nTotal;;0\n", encoding="utf-8-sig")
+    table = Study.load(folder).table(["locomotion.train"])
+    assert table[["method", "mean", "seeds"]].values.tolist() == [["fpm", 25.5, 1]]
+    (folder / "scores.csv").write_text(f"{header}\n{row.replace('6144', '6 144')}\n")
+    with pytest.raises(InputError, match="text in its column env_steps"):
+        Study.load(folder)
+
+
+def test_an_edited_table_adds_no_second_row_for_a_run_that_is_there(scored_run, tmp_path):
+    Study.load(scored_run("fpm_seed0", 0.2)).save(tmp_path)
+    (tmp_path / "settings.csv").write_text((tmp_path / "settings.csv").read_text().replace("true", "WAHR"))
+    assert labels(Study.load(tmp_path).scores).tolist() == ["fpm"]

@@ -53,7 +53,7 @@ def read_table(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except ValueError as error:
         raise InputError(f"{path} is truncated, or not as watchstep wrote it: {error}") from None
-    frame = frame.loc[:, ~frame.columns.str.startswith("Unnamed: ")].dropna(how="all", ignore_index=True)
+    frame = frame.loc[:, ~frame.columns.str.startswith("Unnamed: ")]
     for column in frame.select_dtypes(exclude=["number", "bool"]):
         frame[column] = frame[column].map(lambda cell: cell.removeprefix("'") if isinstance(cell, str) else cell)
     return frame
@@ -61,7 +61,7 @@ def read_table(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
 
 def _from_header(text: str, needed: Sequence[str]) -> tuple[str, str]:
     """The text from the line that names the `needed` columns, below any title, and that line's separator."""
-    lines = text.split("\n")
+    lines = [line for line in text.split("\n") if line.strip(" ,;\t|")]
     for number, line in enumerate(lines[:20]):
         for separator in sorted(",;\t|", key=line.count, reverse=True):
             cells = [cell.strip(' "') for cell in line.split(separator)]

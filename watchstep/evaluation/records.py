@@ -103,6 +103,8 @@ class Record:
         steps = scores.get("env_steps", math.nan)
         if pd.isna(steps) or self.run is None:
             return pd.isna(steps) or bool(runs.checkpoints(self.folder))
+        if scores.get("weights") == f"crc {self.run.weights_checksum}":
+            return True
         if SOURCE not in settings:
             shared = (settings.keys() & self.settings.keys()) - {"steps", SCORED_ON}
             return steps <= self.run.env_steps and all(settings[key] == self.settings[key] for key in shared)
@@ -124,6 +126,7 @@ class Record:
                     errors = _error_rows(summary)
                 else:
                     scores |= {key: _number(value) for key, value in flatten(summary, f"{suite}.")}
+            scores["weights"] = f"crc {self.run.weights_checksum}"
         thinned = self.metrics.astype(float).groupby(self.metrics.index * CURVE_POINTS // max(len(self.metrics), 1))
         tables = {
             "scores": [scores],

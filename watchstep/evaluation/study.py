@@ -15,6 +15,7 @@ from scipy import stats
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.evaluation.records import CURVE_POINTS, CURVES, Record, runs_in
+from watchstep.evaluation.suites import SUITES
 from watchstep.evaluation.variants import SOURCE, cell, setting_columns, variants, varying
 from watchstep.files import bundled, is_users
 from watchstep.learning import runs
@@ -30,6 +31,7 @@ COLUMNS = {
     "settings": [*IDENTITY, "steps"],
 }
 """The columns that each table has at least."""
+NUMBERS = {*itertools.chain(*COLUMNS.values())} - {"run", "method", "status", "group"}
 
 logger = logging.getLogger(__name__)
 
@@ -81,12 +83,12 @@ class Study:
     @classmethod
     def _read(cls, folder: Path) -> Study:
         """Saved tables. Only `scores.csv` has to be there."""
-        scores = read_table(folder / "scores.csv", COLUMNS["scores"]).dropna(subset=IDENTITY)
+        scores = _read_rows(folder / "scores.csv")
         tables = {name: _empty(name) for name in COLUMNS} | {"scores": scores}
         for name in list(COLUMNS)[1:]:
             if (path := folder / f"{name}.csv").exists():
                 try:
-                    tables[name] = read_table(path, COLUMNS[name])
+                    tables[name] = _read_rows(path)
                 except InputError as error:
                     logger.warning("%s It is left out.", error)
         known = tables["settings"].drop_duplicates("run")
@@ -215,6 +217,19 @@ def _catch_up(progress: pd.DataFrame, rival: pd.DataFrame) -> pd.DataFrame:
             rows[seed] = np.array([np.interp(final.score, scores[pair], cost) for cost in spent[pair].T])
     table = pd.DataFrame.from_dict(rows, orient="index", columns=costs).rename_axis("seed")
     return table.assign(times_fewer_steps=final.env_steps / table.env_steps, times_sooner=final.wall_s / table.wall_s)
+
+
+def _read_rows(path: Path) -> pd.DataFrame:
+    """A saved table's rows that name a run, which leaves out totals and notes. Its numbers must be numbers."""
+    table = read_table(path, COLUMNS[path.stem]).dropna(subset=IDENTITY)
+    table = table.assign(**{name: table[name].str.strip() for name in ("run", "method")})
+    for name in table:
+        if name in NUMBERS or name.partition(".")[0] in SUITES:
+            try:
+                table[name] = pd.to_numeric(table[name])
+            except ValueError as error:
+                raise InputError(f"{path} has text in its column {name}: {error}.") from None
+    return table.astype({"seed": int})
 
 
 def _empty(name: str) -> pd.DataFrame:
