@@ -5,8 +5,8 @@ from pathlib import Path
 import watchstep
 
 LAYERS = [
-    "errors frames", "deploy", "files process settings spreadsheets units tables config", "robot", "terrain", "perception", "task",
-    "learning", "sim",
+    "errors frames", "deploy", "files process settings spreadsheets units tables config",
+    "robot", "terrain", "perception", "task", "learning", "sim",
     "training evaluation exporting sweeps viz rehearsal", "labs bench notebook cli __main__ __init__",
 ]  # fmt: skip
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}

@@ -126,8 +126,8 @@ def test_attention_equals_torchs_multi_head_attention():
     )
 
 
-def test_there_are_eleven_methods():
-    assert " ".join(METHODS) == "fpm fpm1 fpm3 fpm-cnn fpm1-cnn hm hm-cnn wild naive ame2 blind"
+def test_there_are_twelve_methods():
+    assert " ".join(METHODS) == "fpm fpm1 fpm3 fpm-cnn fpm1-cnn hm hm-cnn wild naive ame2 glad blind"
 
 
 def test_the_model_has_table_ones_settings():

@@ -17,7 +17,7 @@ from watchstep.perception.proprioception import Body
 from watchstep.perception.raibert import raibert_footholds
 from watchstep.perception.sampler import grid_offsets
 
-Encoder = Literal["mlp", "cnn", "attention"]
+Encoder = Literal["mlp", "cnn", "attention", "glad"]
 PAPER_MAP = (33, 21)
 RINGS = {0.08: 6, 0.16: 8, 0.26: 10, 0.36: 12, 0.48: 16}
 
@@ -114,6 +114,7 @@ METHODS: dict[str, Callable[[Config, int], View]] = {
     "wild": Rings,
     "naive": Raibert,
     "ame2": partial(WholeMap, encoder="attention"),
+    "glad": partial(WholeMap, encoder="glad"),
     "blind": Blind,
 }
 """The registry. Add an entry to train a method of your own by name."""
