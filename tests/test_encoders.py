@@ -63,7 +63,7 @@ def errors(got, want):
     ("method", "plain", "count", "changes"),
     [
         ("ame2", plain_attention, 3, {}),
-        ("ame2", plain_attention, 83, {}),
+        ("ame2", plain_attention, 115, {}),
         ("ame2", plain_attention, 9, {"observation.encoding": "base"}),
         ("hm-cnn", plain_convolutions, 40, {}),
         ("fpm-cnn", plain_convolutions, 40, {}),
@@ -108,7 +108,7 @@ def test_attention_in_bfloat16_errs_about_as_much_as_the_plain_version():
 
 
 def test_attention_is_the_same_on_two_threads_and_leaves_their_number_alone():
-    encoder, batch = encoder_and_batch("ame2", 70)
+    encoder, batch = encoder_and_batch("ame2", 100)
     with torch_threads(1):
         alone = results(encoder, encoder(batch))
     with torch_threads(2):

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d, conv2d, embedding_bag, pad
 
-CHUNK, TILE = 64, 16
-"""Samples to a convolution, where calls are dear, and to each step after it, where the cache is."""
+CHUNK, TILE = 96, 16
+"""Samples to a core's turn and to the convolutions' gradients, where calls are dear; and to every other step."""
 MOST_KEPT = 4096
 """The largest batch whose features are kept for its gradient: 1.1 GB in bfloat16."""
 
@@ -64,7 +64,7 @@ def read_cells(images: Tensor, query: Tensor, weights: Weights, spare: list[Tens
         images: [N, channels, rows, columns]. They get no gradient.
         query: [N, H 3], scaled, and without the summary's part.
         weights: in float32.
-        spare: where the memory for the features waits between calls. Faulting it in anew would cost a fifth more.
+        spare: where the memory for the features waits between calls. Faulting it in anew would be slow.
     """
     keep = torch.is_grad_enabled() and len(images) <= MOST_KEPT
     return _ReadCells.apply(spare if keep else None, images, query.float(), *weights)
@@ -107,10 +107,10 @@ class _ReadCells(torch.autograd.Function):
 
 
 def _memory(spare: list[Tensor], weights: Weights, images: Tensor) -> Tensor:
-    """A row for each sample's features and cells, at least. NumPy, unlike torch, asks Linux for huge pages."""
+    """A row for each sample's large tensors, at least. NumPy, unlike torch, asks Linux for huge pages."""
     if spare and len(spare[0]) >= len(images) and spare[0].dtype == images.dtype:
         return spare.pop()
-    size = images[0, 0].numel() * sum(weights.fuse.shape) * images.dtype.itemsize
+    size = images[0, 0].numel() * sum(_widths(weights)) * images.dtype.itemsize
     return torch.from_numpy(np.empty((len(images), size), np.uint8)).view(images.dtype)
 
 
@@ -139,34 +139,32 @@ def _use_one_thread() -> None:
 def _forward(
     weights: Weights, images: Tensor, query: Tensor, memory: Tensor | None = None
 ) -> tuple[Tensor, list[_Tile]]:
-    """A chunk's first convolution, and its tiles, whose features and cells go into `memory` if there is any."""
-    count, _, rows, columns = images.shape
-    hidden = _elu(conv2d(images, weights.first, weights.first_bias, padding=2))
-    local = conv2d(hidden, weights.second, weights.second_bias, padding=2).permute(0, 2, 3, 1)
-    position = (images[:, 0].contiguous() @ weights.from_heights).add_(weights.from_xy).view(count, rows, columns, -1)
+    """A chunk's first convolution, and its tiles. Their large tensors go into `memory`, if there is any."""
+    hidden = conv2d(images, weights.first, weights.first_bias, padding=2)
+    _elu(hidden, out=hidden)
+    position = (images[:, 0].contiguous() @ weights.from_heights).add_(weights.from_xy)
     tiles = []
-    for tile in _tiles(count):
-        features = torch.cat([local[tile], position[tile]], dim=3)
-        for_features = for_cells = None
-        if memory is not None:
-            for_features, for_cells = memory[:count][tile].flatten().tensor_split([features.numel()])
-        features = _elu(features, for_features)
-        cells = conv2d(features.permute(0, 3, 1, 2), weights.fuse[..., None, None], weights.fuse_bias)
-        cells = _elu(cells.permute(0, 2, 3, 1), for_cells)
-        tiles.append(_attend(weights, features, cells.permute(0, 3, 1, 2), query[tile]))
+    for tile in _tiles(len(images)):
+        size = images[tile, 0].numel() * sum(_widths(weights))
+        space = images.new_empty(size) if memory is None else memory[tile].flatten()[:size]
+        tiles.append(_forward_tile(weights, hidden[tile], position[tile], query[tile], space))
     return hidden, tiles
 
 
-def _attend(weights: Weights, features: Tensor, cells: Tensor, query: Tensor) -> _Tile:
-    """The summary and the attention, for a tile's `cells` [N, W, rows, columns]."""
-    count, heads = len(query), len(weights.key)
-    # Pooling is vectorised, and `max` is not.
-    summary, winners = adaptive_max_pool2d(conv2d(cells, weights.summary[..., None, None]), 1, return_indices=True)
-    cells, summary = cells.permute(0, 2, 3, 1).flatten(1, 2), summary.flatten(1)
-    winners = winners.flatten(1) + cells.shape[1] * torch.arange(count)[:, None]
-    query = torch.addmm(query, summary.float(), weights.query.T).view(count, heads, -1).transpose(0, 1)
-    through_keys = (query @ weights.key).transpose(0, 1).to(cells.dtype).contiguous()
-    attention = (cells @ through_keys.mT).softmax(1)
+def _forward_tile(weights: Weights, hidden: Tensor, position: Tensor, query: Tensor, space: Tensor) -> _Tile:
+    count, _, rows, columns = hidden.shape
+    parts = space.split([count * rows * columns * width for width in _widths(weights)])
+    cells, features, attention = (part.view(count, rows, columns, -1) for part in parts)
+    local = _convolve(hidden.permute(0, 2, 3, 1), weights.second, weights.second_bias)
+    _elu(torch.cat([local, position.view(count, rows, columns, -1)], dim=3), out=features)
+    _elu(_convolve(features, weights.fuse[..., None, None], weights.fuse_bias), out=cells)
+    candidates = _convolve(cells, weights.summary[..., None, None]).permute(0, 3, 1, 2)
+    summary, winners = adaptive_max_pool2d(candidates, 1, return_indices=True)  # vectorised, which `max` is not
+    cells, attention, summary = cells.flatten(1, 2), attention.flatten(1, 2), summary.flatten(1)
+    winners = winners.flatten(1) + rows * columns * torch.arange(count)[:, None]
+    query = torch.addmm(query, summary.float(), weights.query.T).view(count, len(weights.key), -1).transpose(0, 1)
+    through_keys = (query @ weights.key).transpose(0, 1).to(cells.dtype, memory_format=torch.contiguous_format)
+    torch.softmax(cells @ through_keys.mT, 1, out=attention)
     mixed = attention.mT @ cells
     return _Tile(features.flatten(0, 2), cells, winners, summary, query, through_keys, attention, mixed)
 
@@ -219,18 +217,27 @@ def _backward_tile(
     return _through_elu_(of_cells @ weights.fuse, tile.features), of_query, parts
 
 
+def _widths(weights: Weights) -> list[int]:
+    """The numbers to a cell in a tile's `cells`, `features` and `attention`."""
+    return [*weights.fuse.shape, len(weights.key)]
+
+
+def _convolve(images: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A convolution that keeps the size of `images` [N, rows, columns, channels]."""
+    return conv2d(images.permute(0, 3, 1, 2), kernel, bias, padding=kernel.shape[-1] // 2).permute(0, 2, 3, 1)
+
+
 def _tiles(count: int) -> list[slice]:
     return [slice(start, start + TILE) for start in range(0, count, TILE)]
 
 
-def _elu(values: Tensor, out: Tensor | None = None) -> Tensor:
-    """ELU, in place or into `out`. Torch's is slowed by `expm1`; in bfloat16, `exp` less one is within 0.004 of it."""
-    out = values if out is None else out.view(values.shape)
-    if values.dtype != torch.bfloat16:
-        return torch.ops.aten.elu.out(values, out=out)
-    # Of x and exp(x) - 1, ELU is the nearer to zero. Floats of one sign are ordered by size as their bits are.
-    torch.minimum(values.view(torch.int16), values.exp().sub_(1).view(torch.int16), out=out.view(torch.int16))
-    return out
+def _elu(values: Tensor, out: Tensor) -> None:
+    """ELU. Torch's spends its time in `expm1`; in bfloat16, `exp` less one is within 0.004 of it."""
+    if values.dtype == torch.bfloat16:
+        # Of x and exp(x) - 1, ELU is the nearer to zero. Floats of one sign are ordered by size as their bits are.
+        torch.minimum(values.view(torch.int16), values.exp().sub_(1).view(torch.int16), out=out.view(torch.int16))
+    else:
+        torch.ops.aten.elu.out(values, out=out)
 
 
 def _through_elu_(gradient: Tensor, result: Tensor) -> Tensor:
