@@ -20,6 +20,7 @@ lab: .venv/installed
 
 # Runs every notebook in place, which redraws figures/.
 notebooks: .venv/installed
+	rm -f figures/*
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/0*.ipynb notebooks/labs/*.ipynb
 
 .venv/installed: pyproject.toml

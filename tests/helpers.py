@@ -10,9 +10,9 @@ from watchstep import Config, make_tile
 from watchstep.evaluation.trials import trial_config
 from watchstep.learning import runs
 from watchstep.perception.observer import Observer
-from watchstep.sim import open_host
+from watchstep.sim import open_env
 from watchstep.sim.mujoco.playback import walk
-from watchstep.task.curriculum import Course
+from watchstep.task.curriculum import TileAssignment
 from watchstep.task.task import Task
 
 needs_isaac = pytest.mark.skipif(not importlib.util.find_spec("isaaclab"), reason="Isaac Lab is not installed")
@@ -33,8 +33,8 @@ TINY = Config().override(
 def calm_env(tiles, robots=1, config=None, **changes):
     """Robots on the given tiles with no noise, pushes or variation."""
     config = trial_config(config or Config(), threads=1).override(changes)
-    task = Task(config, Observer(config), Course.of({"test": tiles}, robots), seed=0)
-    with torch.no_grad(), open_host(task) as env:
+    task = Task(config, Observer(config), TileAssignment.of({"test": tiles}, robots), seed=0)
+    with torch.no_grad(), open_env(task) as env:
         yield env
 
 
@@ -59,7 +59,7 @@ def hold_still(env, steps):
 def final_state(folder):
     """All that a run's last checkpoint holds, but for its clock and its step limit."""
     content = runs.read_checkpoint(runs.checkpoints(folder)[-1])
-    return {key: value for key, value in content.items() if key not in ("wall_s", "config")}
+    return {key: value for key, value in content.items() if key not in ("wall_s", "config", "user_parts")}
 
 
 def assert_same_run(a, b):

@@ -125,3 +125,30 @@ def test_a_doubtful_settings_file_names_the_cause(tmp_path, text, cause):
 def test_a_config_survives_its_own_yaml(tmp_path, preset):
     (tmp_path / "config.yaml").write_text(Config.from_preset(preset).to_yaml())
     assert Config.load(tmp_path / "config.yaml") == Config.from_preset(preset)
+
+
+def test_yamls_words_for_a_boolean(tmp_path):
+    (tmp_path / "run.yaml").write_text("observation:\n  footing: off\nppo.clip_value: On\n")
+    config = Config.load(tmp_path / "run.yaml")
+    assert (config.observation.footing, config.ppo.clip_value) == (False, True)
+
+
+NO_CLOCK = {"observation.gait_period": 0, "rewards.gait": 0, "rewards.clearance": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"randomisation.max_delay": 0.005}, "at least one physics step of 0.01 s"),
+        ({"ppo.settle_by": 0, "ppo.fall_cost": 2}, "set ppo.fall_cost to 0"),
+        *(({**NO_CLOCK, f"robot.{key}": 0.3}, f"set robot.{key} to 0") for key in ("pace", "step_lift", "catch_speed")),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        Config().override(changes)
+
+
+def test_turning_off_the_clock_or_annealing_turns_off_what_needs_it():
+    config = Config().override(NO_CLOCK | {"ppo.settle_by": "0"})
+    assert config.robot.pace == config.robot.step_lift == config.robot.catch_speed == config.ppo.fall_cost == 0

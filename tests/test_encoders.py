@@ -8,10 +8,10 @@ from torch.nn import functional as F
 import watchstep
 from watchstep import Config
 from watchstep.learning.encoders import LaggedBatchNorm
-from watchstep.learning.networks import Policy
+from watchstep.learning.policy import Policy
 from watchstep.process import torch_threads
 from watchstep.sim.mujoco.playback import OnnxPolicy
-from watchstep.training import start_learner
+from watchstep.training import start_runner
 
 
 def encoder_and_batch(method, count, changes=None):
@@ -152,11 +152,11 @@ def test_batch_statistics_take_effect_with_the_next_rollout():
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_glads_update_starts_from_the_rollouts_own_actions(bfloat16):
     config = TINY.override({"perception": "glad", "ppo": {"rollout_steps": 4, "bfloat16": bfloat16}})
-    with start_learner(config) as learner:
-        learner.iterate()
-        learner.collect()
-        encoder, stored = learner.actor.encoder, learner.storage.observations["policy"]
-        with torch.autocast("cpu", torch.bfloat16, enabled=learner.actor.bfloat16):
+    with start_runner(config) as runner:
+        runner.iterate()
+        runner.collect()
+        encoder, stored = runner.ppo.actor.encoder, runner.ppo.storage.observations["policy"]
+        with torch.autocast("cpu", torch.bfloat16, enabled=runner.ppo.actor.bfloat16):
             with torch.no_grad():
                 in_rollout = torch.cat([encoder(step.float()) for step in stored])
             order = torch.randperm(len(in_rollout))

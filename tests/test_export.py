@@ -14,8 +14,9 @@ from scipy.spatial.transform import Rotation
 import watchstep
 from watchstep import InputError, make_tile
 from watchstep.deploy import Runtime
-from watchstep.exporting import PACKAGE, standing_inputs
+from watchstep.exporting import PACKAGE
 from watchstep.frames import heading, rotate
+from watchstep.graph import standing_inputs
 from watchstep.perception.views import METHODS, View
 from watchstep.robot import g1
 from watchstep.sim.mujoco.playback import OnnxPolicy, walk
@@ -90,7 +91,7 @@ def test_a_tilted_and_turned_robot_gets_the_same_targets_in_training_and_from_th
         state.base_quat[:] = torch.nn.functional.normalize(torch.tensor([[0.9, 0.1, -0.08, 0.4]]))
         state.lin_vel_w[:], state.ang_vel_b[:] = torch.tensor([0.4, 0.5, 0.1]), torch.tensor([0.2, -0.3, 0.4])
         state.joint_pos[0, :12] += torch.linspace(-0.15, 0.15, 12)
-        env.physics.place(torch.ones_like(env.task.fell), state)
+        env.physics.place(torch.ones_like(env.task.nobody), state)
         task.commands.hold(torch.tensor([[0.7, 0.1, 0.3]]))
         task.tick[:], task.action[:] = tick, torch.linspace(0.5, -0.5, 12)
         action = pretrained.policy.actor.mean(env.observe()["policy"])
@@ -102,7 +103,7 @@ def test_a_tilted_and_turned_robot_gets_the_same_targets_in_training_and_from_th
     grid = make_tile("stones", 1.0).raster()
     inputs |= {
         "base_lin_vel": Rotation.from_quat(quat, scalar_first=True).inv().apply(state.lin_vel_w.numpy()),
-        "base_ang_vel": state.ang_vel_b, "base_quat": state.base_quat, "command": task.command,
+        "base_ang_vel": state.ang_vel_b, "base_quat": state.base_quat, "command": task.env.command,
         "joint_pos": state.joint_pos, "joint_vel": state.joint_vel,
         "heights": [grid[((x + base[0] + 5) / 0.025).astype(int), ((y + base[1] + 5) / 0.025).astype(int)] - base[2]],
     }  # fmt: skip
@@ -120,7 +121,7 @@ def test_exported_footholds_are_left_then_right_and_ahead(exported):
 @pytest.mark.parametrize("name", list(SHAPES))
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e6])
 def test_targets_stay_within_the_joint_limits_whatever_is_read(pretrained, exported, name, value):
-    inputs = {key: tensor.numpy() for key, tensor in standing_inputs(pretrained).items()}
+    inputs = {key: tensor.numpy() for key, tensor in standing_inputs(pretrained.policy).items()}
     inputs[name][:] = value
     targets = OnnxPolicy(exported)(inputs)[0][0]
     assert ((targets >= g1.JOINT_LIMITS[:, 0]) & (targets <= g1.JOINT_LIMITS[:, 1])).all()
@@ -174,7 +175,7 @@ def test_exporting_again_keeps_and_names_whatever_is_not_ours_to_replace(
     watchstep.export(pretrained, folder)
     assert contents(folder) == ours and not warned()
 
-    (folder / "STEPS.1.md").write_text("older notes")
+    (folder / "STEPS.kept-1.md").write_text("older notes")
     (folder / "STEPS.md").write_bytes(ours["STEPS.md"] + b"my notes")
     (folder / "requirements.txt").write_text("flask")
     shutil.copy(PACKAGE.parent / "tests/stored/v1/policy.onnx", folder)
@@ -182,6 +183,14 @@ def test_exporting_again_keeps_and_names_whatever_is_not_ours_to_replace(
         archive.writestr("watchstep/mine.py", "")
     theirs = contents(folder)
     watchstep.export(pretrained, folder)
-    kept = dict(zip(FOLDER, ["STEPS.2.md", "policy.1.onnx", "requirements.1.txt", "watchstep.1.pyz"], strict=True))
-    assert contents(folder) == ours | {"STEPS.1.md": b"older notes"} | {kept[name]: theirs[name] for name in FOLDER}
+    kept = dict(
+        zip(
+            FOLDER,
+            ["STEPS.kept-2.md", "policy.kept-1.onnx", "requirements.kept-1.txt", "watchstep.kept-1.pyz"],
+            strict=True,
+        )
+    )
+    assert contents(folder) == ours | {"STEPS.kept-1.md": b"older notes"} | {
+        kept[name]: theirs[name] for name in FOLDER
+    }
     assert all(any(name in line and kept[name] in line for line in warned()) for name in FOLDER)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import watchstep
 from watchstep import HeightMap, InputError
-from watchstep.terrain.atlas import Atlas
+from watchstep.terrain.tile_set import TileSet
 
 GRID = np.array([[0.5, 0.25, 0.0, 1.25], [0.0, -0.125, 0.75, 1.0], [0.25, 0.0, 0.5, 0.375]])
 CLEAN = "0.5,0.25,0,1.25\n0,-0.125,0.75,1\n0.25,0,0.5,0.375\n"
@@ -209,7 +209,7 @@ def test_images_and_arrays_give_the_same_ground(tmp_path):
 def test_the_top_right_of_the_picture_is_ahead_and_to_the_left(tmp_path):
     tile = read(tmp_path, "0,0,30\n0,0,0\n0,0,0\n", cell_size=1.0, height_scale=0.01).tile()
     x, y = torch.tensor([[1.01, 1.01, -1.01, 4.0]]), torch.tensor([[1.01, -1.01, 1.01, 4.0]])
-    np.testing.assert_allclose(Atlas([tile]).height(torch.tensor([0]), x, y), [[0.3, 0, 0, 0.3]], atol=1e-6)
+    np.testing.assert_allclose(TileSet([tile]).height(torch.tensor([0]), x, y), [[0.3, 0, 0, 0.3]], atol=1e-6)
 
 
 def test_bad_images_and_arrays(tmp_path):

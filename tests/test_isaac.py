@@ -114,7 +114,7 @@ def test_a_step_with_resets_never_waits_for_the_device(preset):
     with calm_env([make_tile("flat")], 4, config, **changes) as env:
         actions = torch.zeros(4, env.num_actions)
         env.step(actions)
-        env.task.age[0] = env.task.max_age
+        env.task.episode_steps[0] = env.task.max_steps
         with Waits() as waits:
             done = env.step(actions)[2]
     assert done.tolist() == [True, False, False, False] and waits.calls > 500 and not waits.found

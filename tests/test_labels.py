@@ -100,11 +100,11 @@ def standing_recording(phase):
     )  # fmt: skip
 
 
-def test_footholds_are_in_the_heading_frame_and_mirror_with_the_clock():
-    plain, mirrored = standing_recording(0.2).samples(), standing_recording(0.7).samples()
+def test_footholds_are_in_the_heading_frame_and_the_true_left_and_right():
+    plain, second_half = standing_recording(0.2).samples(), standing_recording(0.7).samples()
     np.testing.assert_allclose(plain.footholds[3], [[0.3, 0.1], [0.5, -0.2]], atol=1e-6)
-    np.testing.assert_allclose(mirrored.footholds[3], [[0.5, 0.2], [0.3, -0.1]], atol=1e-6)
-    assert (plain.step[3].tolist(), mirrored.step[3].tolist()) == ([1, 2], [2, 1])
+    assert torch.equal(second_half.footholds, plain.footholds)
+    assert plain.step[3].tolist() == second_half.step[3].tolist() == [1, 2]
 
 
 def test_held_out_episodes_share_no_frame_with_the_rest(walking):

@@ -5,10 +5,17 @@ from pathlib import Path
 import watchstep
 
 LAYERS = [
-    "errors frames", "deploy", "files process settings spreadsheets units tables config",
-    "robot", "terrain", "perception", "task", "learning", "sim",
-    "training evaluation exporting sweeps viz rehearsal", "labs bench notebook cli __main__ __init__",
-]  # fmt: skip
+    "deploy",
+    "files process settings spreadsheets units tables registry presets config",
+    "robot",
+    "terrain",
+    "perception",
+    "task",
+    "learning",
+    "sim",
+    "training evaluation graph exporting sweeps viz rehearsal",
+    "labs bench notebook cli __main__ __init__",
+]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
 

@@ -20,13 +20,13 @@ from watchstep.learning.encoders import Attention
 from watchstep.perception import encoding
 from watchstep.perception.footing import SEARCH, Footing
 from watchstep.perception.observer import Observer
-from watchstep.perception.proprioception import Body
 from watchstep.perception.raibert import raibert_footholds
+from watchstep.perception.sensors import standing_sensors
 from watchstep.perception.views import METHODS
-from watchstep.robot import g1
+from watchstep.robot import symmetry
 from watchstep.terrain import shapes
-from watchstep.terrain.atlas import Atlas
 from watchstep.terrain.tile import Tile, box
+from watchstep.terrain.tile_set import TileSet
 
 PAPER = Config.from_preset("paper")
 
@@ -57,9 +57,9 @@ def test_ground_gap_wall_unknown_and_off_the_map_stay_distinct_and_finite():
     assert paper[:5, 0, 0, 0].tolist() == pytest.approx([0.25, 0.55, 1, -1, 1.25])
 
 
-def test_the_atlas_tells_a_void_from_the_tiles_edge():
-    atlas = Atlas([Tile(4.0, box(0, 0, 1, 1, 0.2, -1))])
-    heights = atlas.height(torch.tensor([0]), torch.tensor([[0.0, 1.5, 2.1, -1e9]]), torch.zeros(1, 4))[0]
+def test_a_tile_set_tells_a_void_from_the_tiles_edge():
+    tiles = TileSet([Tile(4.0, box(0, 0, 1, 1, 0.2, -1))])
+    heights = tiles.height(torch.tensor([0]), torch.tensor([[0.0, 1.5, 2.1, -1e9]]), torch.zeros(1, 4))[0]
     np.testing.assert_allclose(heights, [0.2, -100, np.nan, np.nan])
 
 
@@ -71,13 +71,12 @@ def test_the_papers_observation_sizes():
 
 def test_levelling_matches_scipy():
     rotations = Rotation.from_euler("ZYX", np.random.default_rng(0).uniform(-0.9, 0.9, (30, 3)) * [3, 1, 1])
-    feet_b, state = torch.randn(30, 2, 3), torch.zeros(30, 12)
-    state[:, 6:9] = torch.tensor(rotations.inv().apply([0, 0, -1]))
+    feet_b, sensors = torch.randn(30, 2, 3), standing_sensors(Config(), 30)
+    sensors.feet_pos_b, sensors.gravity_b = feet_b, torch.tensor(rotations.inv().apply([0, 0, -1])).float()
     level = Rotation.from_euler("ZYX", rotations.as_euler("ZYX") * [0, 1, 1])
     expected = np.stack([level.apply(feet_b[:, foot].numpy()) for foot in range(2)], axis=1)
-    body = Body(state, state, feet_b, torch.zeros(30))
-    np.testing.assert_allclose(body.feet_h(), expected[..., :2], atol=1e-5)
-    np.testing.assert_allclose(body.lower_foot_height(), expected[..., 2].min(1), atol=1e-5)
+    np.testing.assert_allclose(sensors.level(feet_b), expected[..., :2], atol=1e-5)
+    np.testing.assert_allclose(sensors.lower_foot_height(), expected[..., 2].min(1), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["fpm", "hm", "wild", "naive", "blind"])
@@ -88,18 +87,18 @@ def test_a_mirrored_world_gives_the_mirrored_observation(preset, name):
     with calm_env([tile, flipped], robots=2, config=Config.from_preset(preset), perception=name) as env:
         task, draw = env.task, torch.Generator().manual_seed(0)
         state = task.standing(torch.tensor([[1.713, 0.404], [1.713, -0.404]]), torch.zeros(2))
-        order, sign = g1.MIRROR_ORDER, torch.tensor(g1.MIRROR_SIGN).float()
+        order, sign = symmetry.JOINT_ORDER, torch.tensor(symmetry.JOINT_SIGN).float()
         state.base_quat[:] = torch.nn.functional.normalize(torch.tensor([[1, 0.1, 0.05, 0.3], [1, -0.1, 0.05, -0.3]]))
         state.lin_vel_w[:] = torch.tensor([[0.5, 0.2, 0.1], [0.5, -0.2, 0.1]])
         state.ang_vel_b[:] = torch.tensor([[0.3, 0.2, 0.4], [-0.3, 0.2, -0.4]])
         for values in (state.joint_pos, state.joint_vel, task.action):
             values[0] += 0.1 * torch.randn(values.shape[1], generator=draw)
             values[1] = values[0, order[: values.shape[1]]] * sign[: values.shape[1]]
-        env.physics.place(torch.ones_like(env.task.fell), state)
+        env.physics.place(torch.ones_like(env.task.nobody), state)
         task.commands.hold(torch.tensor([[0.6, 0.3, 0.2], [0.6, -0.3, -0.2]]))
         task.tick[:] = torch.tensor([7, 27]) * (preset == "lab")
         seen = env.observe()
-        for group, mirror in (("policy", task.observer.mirror), ("critic", task.senses.critic_mirror)):
+        for group, mirror in (("policy", task.observer.mirror), ("critic", lambda: task.critic.mirror(task.observer))):
             expected = seen[group][0] if preset == "lab" else mirror()(seen[group])[0]
             torch.testing.assert_close(seen[group][1], expected, atol=1e-3, rtol=0)
             assert seen[group][0].std() > 0.05
@@ -215,20 +214,18 @@ def test_the_samples_of_earlier_fits_do_not_pile_up(walking):
 def test_patches_hold_the_stairs_ahead_of_a_turned_robot():
     with calm_env([make_tile("stairs_up", 0.0)], perception="hm") as env:
         state = env.task.standing(torch.tensor([[0.0, 0.62]]), torch.tensor([np.pi / 2]))
-        env.physics.place(torch.ones_like(env.task.fell), state)
+        env.physics.place(torch.ones_like(env.task.nobody), state)
         env.observe()
-        heights = env.task.seen.patches.heights.view(33, 21) + state.base_pos_w[0, 2]
+        heights = env.task.observation.patches.heights.view(33, 21) + state.base_pos_w[0, 2]
     assert heights[:24].abs().max() < 1e-6  # up to 0.35 m ahead: the platform, which ends 0.38 m ahead
     np.testing.assert_allclose(heights[24:28], 0.1, atol=1e-6)
 
 
 def footing_of(ground, predicted=(0.4, 0.1), command=(0.5, 0)):
     """The nine values, in metres, for a foot 0.75 m under the base on ground given as a function of x and y."""
-    state, centres = torch.zeros(1, 12), torch.tensor([[predicted]])
-    state[0, 8], state[0, 9:11] = -1, torch.tensor(command)
-    body = Body(state, state, torch.tensor([[[0, 0, -0.75]] * 2]), torch.zeros(1))
+    centres = torch.tensor([[predicted]])
     patches = PatchSampler(SEARCH, (49, 33))(lambda x, y: ground(x, y) - 0.75, centres)
-    footing = Footing(0.05)(patches.heights, centres - patches.centres, body)
+    footing = Footing(0.05)(patches.heights, centres - patches.centres, torch.tensor([-0.75]), torch.tensor([command]))
     return (footing[0] / torch.tensor([8, 8, 8, 8, 5, 5, 0.5, 0.5, 0.5])).tolist()
 
 

@@ -6,11 +6,12 @@ from helpers import without_meshes
 
 from watchstep import Config
 from watchstep.config import RobotConfig
-from watchstep.robot import g1
-from watchstep.robot.drive import Drive
+from watchstep.robot import g1, symmetry
+from watchstep.robot.actions import ActionTerm
+from watchstep.robot.course_holding import hold_course
+from watchstep.robot.gait_clock import GaitClock
 from watchstep.robot.kinematics import Legs
 from watchstep.robot.mjcf import g1_spec
-from watchstep.robot.pilot import hold_course
 
 FULL = RobotConfig(body="full")
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
@@ -69,7 +70,7 @@ def test_torch_kinematics_match_mujoco():
 def test_mirrored_joints_give_the_mirrored_pose():
     model = g1_spec(FULL).compile()
     for pose in random_poses(10):
-        a, b = posed(model, pose), posed(model, pose[g1.MIRROR_ORDER] * g1.MIRROR_SIGN)
+        a, b = posed(model, pose), posed(model, pose[symmetry.JOINT_ORDER] * symmetry.JOINT_SIGN)
         for part in ("ankle_roll", "wrist_yaw"):
             left, right = a.body(f"left_{part}_link"), b.body(f"right_{part}_link")
             np.testing.assert_allclose(left.xipos * [1, -1, 1], right.xipos, atol=1e-3)
@@ -87,10 +88,10 @@ def test_paper_gains():
 
 
 def test_the_clock_follows_the_pace_and_waits_at_a_stand_unless_the_robot_is_falling():
-    drive, walk, rest = Drive(Config()), torch.tensor([[0.5, 0, 0]]), torch.zeros(1, 3)
+    clock, walk, rest = GaitClock(Config()), torch.tensor([[0.5, 0, 0]]), torch.zeros(1, 3)
 
     def later(tick, command, haste=0.0, velocity=rest):
-        return drive.advance(torch.tensor([tick]), command, torch.full((1, 13), haste), velocity).item()
+        return clock.advance(torch.tensor([tick]), command, torch.tensor([haste]), velocity).item()
 
     assert [later(3.0, walk), later(3.0, walk, 1.0), later(39.5, walk)] == pytest.approx([4, 3 + np.e**0.5, 0.5])
     assert [later(19.5, rest), later(20.0, rest), later(39.5, rest), later(20.0, rest, velocity=walk)] == [
@@ -102,13 +103,13 @@ def test_the_clock_follows_the_pace_and_waits_at_a_stand_unless_the_robot_is_fal
 
 
 def test_shortening_a_leg_lifts_its_foot_straight_up():
-    drive, action = Drive(Config()), torch.zeros(2, 12)
+    term, action = ActionTerm(Config()), torch.zeros(2, 12)
     action[1, 3] = 0.5
-    before, after = Legs()(drive.joint_targets(action, torch.zeros(2)))[:, 0, 0]
+    before, after = Legs()(term.joint_targets(action, torch.zeros(2)))[:, 0, 0]
     assert (after - before).tolist() == pytest.approx([0, 0, 0.045], abs=0.012)
 
 
-def test_the_pilot_brings_a_veering_robot_back_to_its_line_but_makes_up_no_lost_ground():
+def test_course_holding_brings_a_veering_robot_back_to_its_line_but_makes_up_no_lost_ground():
     command, strayed, position, yaw = torch.tensor([[0.8, 0, 0]]), torch.zeros(1, 3), np.zeros(2), 0.0
     followed = command
     for _ in range(500):  # it is too slow, slips to the left, and turns left

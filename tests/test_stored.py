@@ -38,8 +38,14 @@ def test_every_format_version_has_a_file():
 @pytest.mark.parametrize("path", DATA_SETS, ids=lambda path: path.parent.name)
 def test_a_stored_data_set_opens(path):
     data = watchstep.FootholdData.load(path)
-    assert data.terrain == ("flat", "stones") and data.inputs.shape == (100, 2, 56)
+    assert data.terrain == ("flat", "stones") and data.inputs.shape == (100, 2, 57)
     assert len(data.samples().inputs) > 100
+    columns = data.layout.columns
+    assert data.layout.terms[4] == "leg_joint_pos_lab" and (data.phase >= 0.5).any()
+    np.testing.assert_allclose(data.inputs[..., columns("command")], data.command, atol=1e-6)  # true left and right
+    np.testing.assert_array_equal(data.inputs[..., columns("gait_side")][..., 0] < 0, data.phase >= 0.5)
+    leg_lengths = data.inputs[..., columns("feet_pos")].unflatten(-1, (2, 3)).norm(dim=-1)
+    np.testing.assert_allclose(leg_lengths, (data.feet_pos - data.base_pos[:, :, None]).norm(dim=-1), atol=0.01)
 
 
 @pytest.mark.parametrize("kept", [0, 3, 20])

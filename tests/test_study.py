@@ -187,7 +187,7 @@ def test_a_run_interrupted_while_it_is_scored_on_the_way_is_unfinished(tmp_path,
 def test_a_sweep_scores_on_the_simulator_that_it_trains_on(scored_run, tmp_path, scoring, monkeypatch):
     scored_run("fpm_seed0", 0.2, sim="isaac")
     assert Study.load(tmp_path).settings.scored_on.tolist() == ["mujoco"]
-    monkeypatch.setattr("watchstep.training.require_host", lambda sim: None)
+    monkeypatch.setattr("watchstep.training.require_sim", lambda sim: None)
     assert sweep(tmp_path, sim="isaac")["locomotion.train"].tolist() == [70] and scoring == ["isaac"]
 
 

@@ -1,25 +1,23 @@
-import math
-
 import numpy as np
 import pytest
 import torch
 from helpers import TINY, calm_env, hold_still, place, stand
 
 from watchstep import Config, make_tile
-from watchstep.config import STEP_DT, CommandConfig
+from watchstep.config import NO_REWARDS, STEP_DT, CommandConfig
 from watchstep.errors import TrainingError
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.frames import rotate
 from watchstep.perception.observer import Observer
+from watchstep.task.buffers import RandomStream
 from watchstep.task.commands import Commands
-from watchstep.task.curriculum import Course, Curriculum
+from watchstep.task.curriculum import Curriculum, Episodes, TileAssignment
 from watchstep.task.rewards import TERMS
-from watchstep.task.state import Dice
 from watchstep.task.task import Task
 from watchstep.terrain import shapes
 from watchstep.terrain.benchmarks import corridor_tile
 from watchstep.terrain.catalog import TERRAINS
-from watchstep.training import start_learner
+from watchstep.training import start_runner
 
 FLAT = make_tile("flat")
 PAPER = Config.from_preset("paper")
@@ -35,9 +33,9 @@ def test_a_hard_landing_does_not_sink_tunnel_or_overflow(robot):
         place(env, state)
         for _ in range(14):
             hold_still(env, 1)
-            now, shifts = env.task.now, torch.linspace(-0.04, 0.04, 3)
-            x, y, z = now.soles_w.unbind(-1)
-            lowest_near = torch.stack([now.ground(x + dx, y + dy) for dx in shifts for dy in shifts]).amin(0)
+            now, shifts = env.task.env, torch.linspace(-0.04, 0.04, 3)
+            x, y, z = now.soles_pos_w.unbind(-1)
+            lowest_near = torch.stack([now.terrain_height(x + dx, y + dy) for dx in shifts for dy in shifts]).amin(0)
             depth = (lowest_near - z).flatten(1).amax(1)
             assert depth.max() < 0.055  # contacts are soft, and the foot covers 7 cm in a control step
             assert not env.task.exploded.any()
@@ -46,54 +44,38 @@ def test_a_hard_landing_does_not_sink_tunnel_or_overflow(robot):
 
 
 def test_an_exploded_robot_is_reset_and_counted_and_many_stop_the_run():
-    with start_learner(TINY) as learner:
-        learner.env.physics.state[3, 30] = np.nan
-        assert learner.iterate()["exploded"] == 1
-        assert learner.storage.dones[0, 3] and learner.iterate()["exploded"] == 0
-        learner.env.physics.state[:10, 30] = np.inf
+    with start_runner(TINY) as runner:
+        runner.env.physics.state[3, 30] = np.nan
+        assert runner.iterate()["exploded"] == 1
+        assert runner.ppo.storage.dones[0, 3] and runner.iterate()["exploded"] == 0
+        runner.env.physics.state[:10, 30] = np.inf
         with pytest.raises(TrainingError, match="physics state of 10 of 32"):
-            learner.iterate()
+            runner.iterate()
 
 
 @pytest.mark.parametrize("config", [TINY, TINY.override({"perception": "naive"}), PAPER], ids=["lab", "naive", "paper"])
 def test_the_tasks_phases_stay_on_their_device_and_read_nothing_back(config, monkeypatch):
     """Tensors on torch's meta device have no values: reading one, or mixing in one from the CPU, is an error."""
-    monkeypatch.setattr(Dice, "__init__", lambda self, seed, device: vars(self).update(generator=None, device=device))
+    monkeypatch.setattr(
+        RandomStream, "__init__", lambda self, seed, device: vars(self).update(generator=None, device=device)
+    )
     config = config.override({"ppo.robots": 8, "terrain.kinds": "flat", "rewards": {"slip": -1, "torque": -1}})
     task = Task(config, Observer(config), Curriculum(config), seed=0, device="meta")
-    state = task.reset(task.fell)
+    state = task.reset(task.nobody)
     task.observe(state)
-    task.act(torch.zeros(8, task.drive.outputs, device="meta"))
-    outputs = [*task.judge(state), task.reward()[0], task.disturbances.push(), *task.reset(task.fell)]
+    task.act(torch.zeros(8, task.actions.outputs, device="meta"))
+    outputs = [*task.terminate(state), task.reward()[0], task.events.push(), *task.reset(task.nobody)]
     outputs += [*task.observe(state).values(), *task.footstep_frame().values()]
     assert {(output.device.type, len(output)) for output in outputs} == {("meta", 8)}
 
 
 def test_rewards_and_observations_are_finite_over_a_gap_at_a_wall_and_off_the_tile():
-    every_term = {"rewards": dict.fromkeys(TERMS, 1.0)}
+    every_term = {"rewards": dict.fromkeys(NO_REWARDS, 1.0)}
     with calm_env([corridor_tile("gaps", "straight")], 3, **every_term) as env:
         state = stand(env)
         state.base_pos_w[:, :2] = torch.tensor([[1.15, 0], [0, 0.4], [30.0, 0]])
         assert all(values.isfinite().all() for values in place(env, state).values())
         assert env.step(torch.zeros(3, 13))[3]["report"]["reward_terms"].isfinite().all()
-
-
-def test_the_papers_rewards_by_hand():
-    with calm_env([FLAT], config=PAPER) as env:
-        task = env.task
-        state = stand(env, yaw=[math.pi / 2])
-        task.commands.hold(torch.tensor([[0.8, 0, 0.5]]))
-        task.observe(state)
-        task.act(torch.full((1, 29), 0.1))
-        joints = state.joint_pos.clone()
-        joints[0, [12, 15]] += torch.tensor([0.1, -0.3])
-        task.judge(state._replace(lin_vel_w=torch.tensor([[0, 0.3, 0.2]]), joint_pos=joints))
-        total, report = task.reward()
-    terms = dict(zip(task.terms, report["reward_terms"].tolist(), strict=True))
-    expected = {"track_velocity": math.exp(-1), "track_yaw_rate": math.exp(-1), "vertical_velocity": -0.02,
-                "action_rate": -0.0029, "waist_deviation": -0.1, "arm_deviation": -0.03, "stand_pose": 0}  # fmt: skip
-    assert {name: terms[name] for name in expected} == pytest.approx(expected, abs=1e-6)
-    assert total.item() == pytest.approx(sum(terms.values()) * 0.02, abs=1e-6)
 
 
 def test_on_stairs_the_rewards_ask_for_no_more_than_a_sensible_speed():
@@ -103,14 +85,14 @@ def test_on_stairs_the_rewards_ask_for_no_more_than_a_sensible_speed():
         env.task.commands.hold(torch.tensor([[1.0, 0, 0]] * 4 + [[-1.0, 0, 0], [0.3, 0, 0]] * 2))
         env.task.observe(state)
         for _ in range(60):
-            env.task.judge(state)
-    np.testing.assert_allclose(env.task.goal[:6, 0], [0.56, 0.56, 1, 1, -0.28, 0.3], atol=1e-3)
+            env.task.terminate(state)
+    np.testing.assert_allclose(env.task.env.target_velocity_h[:6, 0], [0.56, 0.56, 1, 1, -0.28, 0.3], atol=1e-3)
 
 
 def test_some_robots_get_a_real_mappers_faults_and_the_critic_none():
     with calm_env([make_tile("stairs_up", 0.5)], 400, noise={"faulty_every": 4}, perception="hm") as env:
         critic = place(env, stand(env, [[0.613, 0.21]] * 400))["critic"]
-        heights = env.task.seen.patches.heights[:, 0]
+        heights = env.task.observation.patches.heights[:, 0]
     error = (heights - heights[1]).view(100, 4, -1)
     assert not error[:, 1:].any() and (critic == critic[0]).all()
     typical = error[:, 0].abs().nanmedian(1).values
@@ -118,14 +100,20 @@ def test_some_robots_get_a_real_mappers_faults_and_the_critic_none():
     assert 0.3 < (error[:, 0].isnan().float().mean(1) > 0.02).float().mean() < 0.6
 
 
+def test_the_critics_footing_is_that_of_the_true_terrain():
+    with calm_env([make_tile("stones", 0.5)], 64, noise={"faulty_every": 1, "heights": 0.05, "map_drift": 0.1}) as env:
+        observed = place(env, stand(env, [[0.913, 0.21]] * 64))
+    assert (observed["critic"] == observed["critic"][0]).all() and observed["policy"][:, 60:78].std(0).max() > 0.3
+
+
 def test_the_assist_fades_from_half_the_weight_to_nothing_at_level_four():
     with calm_env([FLAT], config=PAPER, randomisation={"assist": 0.5}) as env:
-        lift = [env.task.disturbances.torso_force(torch.tensor(level))[0, 2].item() for level in (0.0, 2.0, 4.0)]
+        lift = [env.task.events.torso_force(torch.tensor(level))[0, 2].item() for level in (0.0, 2.0, 4.0)]
         assert lift == pytest.approx([163.5, 81.8, 0], abs=0.1)
 
 
 def test_commands_cover_all_directions_turning_and_standing():
-    commands = Commands(CommandConfig(), 4000, Dice(0, "cpu"))
+    commands = Commands(CommandConfig(), 4000, RandomStream(0, "cpu"))
     commands.refresh(torch.zeros(4000))
     vx, vy, yaw_rate = commands.value.T
     np.testing.assert_allclose(
@@ -139,30 +127,30 @@ def test_commands_cover_all_directions_turning_and_standing():
 @pytest.mark.parametrize("preset", ["lab", "paper"])
 @pytest.mark.parametrize("commands", [{}, {"max_vx": 0.25, "max_vy": 0.15, "hurry": 0}])
 def test_a_robot_that_tracks_perfectly_reaches_the_top_level(preset, commands):
-    """A scripted host, in which every robot glides exactly as commanded. It skips 10 control steps at a time."""
+    """A scripted simulator, in which every robot glides exactly as commanded. It skips 10 control steps at a time."""
     config = Config.from_preset(preset).override({"terrain.kinds": "flat", "ppo.robots": 16, "commands": commands})
-    task = Task(config, Observer(config), Curriculum(config), seed=0)
+    task = Task(config, Observer(config), Curriculum(config), seed=0, training=False)
     state, top = task.reset(torch.ones(16, dtype=torch.bool)), torch.zeros(16, dtype=torch.bool)
-    task.observe(state, critic=False)
+    task.observe(state)
     for _ in range(8000):
-        yaw = torch.atan2(task.now.sin, task.now.cos) + task.command[:, 2] * 10 * STEP_DT
-        velocity = torch.stack([*rotate(*task.command.T[:2], yaw.cos(), yaw.sin()), 0 * yaw], dim=1)
+        yaw = torch.atan2(*task.env.heading[::-1]) + task.env.command[:, 2] * 10 * STEP_DT
+        velocity = torch.stack([*rotate(*task.env.command.T[:2], yaw.cos(), yaw.sin()), 0 * yaw], dim=1)
         quat = torch.stack([(yaw / 2).cos(), 0 * yaw, 0 * yaw, (yaw / 2).sin()], dim=1)
         state = state._replace(
             base_pos_w=state.base_pos_w + velocity * 10 * STEP_DT, base_quat=quat, lin_vel_w=velocity
         )
-        task.age += 9
+        task.episode_steps += 9
         task.commands.steps_left -= 9
-        for distance in (task.commanded, task.covered):
+        for distance in (task.tracking.commanded, task.tracking.covered):
             distance += 9 * velocity.norm(dim=1) * STEP_DT
-        fell, finished = task.judge(state)
+        fell, finished = task.terminate(state)
         assert not fell.any()
         if finished.any():
-            before = task.course.level.clone()
+            before = task.terrain.level.clone()
             state = task.reset(finished).where(finished, state)
-            assert (task.course.level >= before)[before < 9].all()
-        task.observe(state, critic=False)
-        top |= task.course.level == 9
+            assert (task.terrain.level >= before)[before < 9].all()
+        task.observe(state)
+        top |= task.terrain.level == 9
         if top.all():
             break
     assert top.all()
@@ -172,14 +160,8 @@ def test_falling_early_or_dawdling_moves_a_robot_down_and_standing_does_not():
     course = Curriculum(Config().override({"terrain.kinds": "flat", "ppo.robots": 4}))
     course.level[:] = 3
     reach, commanded = torch.tensor([3.0, 3.0, 1.0, 0.5]), torch.tensor([5.0, 8.0, 5.0, 0.0])
-    course.advance(
-        torch.ones(4, dtype=torch.bool),
-        reach,
-        reach,
-        commanded,
-        torch.tensor([False, True, False, False]),
-        Dice(0, "cpu"),
-    )
+    episodes = Episodes(reach, reach, commanded, fell=torch.tensor([False, True, False, False]))
+    course.advance(torch.ones(4, dtype=torch.bool), episodes, RandomStream(0, "cpu"))
     assert course.level.tolist() == [4, 2, 2, 3]
 
 
@@ -192,20 +174,13 @@ def test_steps_are_not_paid_for_while_the_command_is_to_stand():
         env.observe()
         env.task.tick[:] = 9
         env.step(torch.zeros(2, 13))
-        assert TERMS["clearance"](env.task).tolist() == pytest.approx([1, 0], abs=0.01)
-        assert TERMS["restless"](env.task).tolist() == [0, 1]
-
-
-def test_progress_is_highest_at_the_commanded_speed_and_at_rest_when_told_to_stand():
-    with calm_env([FLAT], 5) as env:
-        env.task.goal = torch.tensor([[0.5, 0]] * 3 + [[0, 0]] * 2)
-        env.task.smooth_error[:, 0] = torch.tensor([-0.5, 0, 0.1, 0, 0.25])
-        assert TERMS["progress"](env.task).tolist() == pytest.approx([0, 1, 0.8, 1, 0.5])
+        assert TERMS["clearance"](env.task.env).tolist() == pytest.approx([1, 0], abs=0.01)
+        assert TERMS["restless"](env.task.env).tolist() == [0, 1]
 
 
 def test_a_share_of_the_commands_is_broken_by_one_short_stand():
     commands = Commands(
-        Config().override({"commands": {"stand": 0, "turn": 0, "hurry": 1}}).commands, 1000, Dice(0, "cpu")
+        Config().override({"commands": {"stand": 0, "turn": 0, "hurry": 1}}).commands, 1000, RandomStream(0, "cpu")
     )
     standing = []
     for _ in range(350):
@@ -221,11 +196,11 @@ def test_a_head_start_on_a_second_thread_changes_nothing():
     config = TINY.override({"randomisation.push_every_s": 0.2, "episode.length_s": 0.4})
     states = []
     for threads in (1, 2):
-        with start_learner(config.override({"threads": threads})) as learner, torch.no_grad():
+        with start_runner(config.override({"threads": threads})) as runner, torch.no_grad():
             for action in torch.randn(40, 32, 13, generator=torch.Generator().manual_seed(0)):
-                learner.env.step(action)
-            assert (learner.env.physics._ahead is not None) == (threads == 2)
-            states.append(learner.env.physics.state[:, 1:].copy())
+                runner.env.step(action)
+            assert (runner.env.physics._ahead is not None) == (threads == 2)
+            states.append(runner.env.physics.state[:, 1:].copy())
     np.testing.assert_array_equal(*states)
 
 
@@ -234,7 +209,7 @@ COMMANDS = np.array([[0, 0, 0], [0.8, 0, 0], [-0.5, 0, 0], [0, 0.4, 0], [0, -0.4
 
 @pytest.fixture(scope="module")
 def motion(pretrained):
-    trials = Trials(Course.of({"flat": [make_tile("flat", size=20)]}, 6), np.zeros((6, 3)), COMMANDS, 6.0)
+    trials = Trials(TileAssignment.of({"flat": [make_tile("flat", size=20)]}, 6), np.zeros((6, 3)), COMMANDS, 6.0)
     return run_trials(pretrained, trials, threads=1, record=True)
 
 

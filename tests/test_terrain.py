@@ -13,9 +13,9 @@ from watchstep.robot.mjcf import g1_spec
 from watchstep.sim.mujoco.ground import add_tile
 from watchstep.task.curriculum import Curriculum
 from watchstep.terrain import benchmarks
-from watchstep.terrain.atlas import Atlas
 from watchstep.terrain.catalog import TERRAINS
 from watchstep.terrain.tile import RASTER
+from watchstep.terrain.tile_set import TileSet
 
 FLOORS = benchmarks.group_of(benchmarks.FLOORS)
 
@@ -63,7 +63,7 @@ def test_height_grid_agrees_with_rays_at_the_collision_shapes(build, name, detai
     rng, centres = np.random.default_rng(0), tile.cell_centres()
     x = rng.choice(centres, 150)
     y = rng.choice(centres[abs(centres) < (1.3 if build is benchmarks.corridor_tile else 99)], 150)
-    read = Atlas([tile]).height(torch.tensor([0]), torch.tensor(x[None]), torch.tensor(y[None]))[0].numpy()
+    read = TileSet([tile]).height(torch.tensor([0]), torch.tensor(x[None]), torch.tensor(y[None]))[0].numpy()
     # A cell's centre can lie exactly on an edge, where either side is right.
     rays = np.array([[cast_down(model, data, a + e, b + f) for a, b in zip(x, y, strict=True)]
                      for e, f in ((1e-6, 2e-6), (-1e-6, -2e-6), (1e-6, -2e-6), (-1e-6, 2e-6))])  # fmt: skip
@@ -211,9 +211,9 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
         start = env.task.standing(xy, yaw.float())
         start.base_pos_w[:, 2] = start.base_pos_w[:, 2].clamp(0.7, 3.0 if tile.extent == 10 else 0.8) - 0.06
         start.joint_pos[:, :12] += torch.tensor(rng.uniform(-0.25, 0.25, (60, 12)))
-        env.physics.place(torch.ones_like(env.task.fell), start)
+        env.physics.place(torch.ones_like(env.task.nobody), start)
         env.observe()
-        anchors = torch.cat([env.task.now.feet_w[..., :2], xy[:, None]], dim=1).numpy()
+        anchors = torch.cat([env.task.env.feet_pos_w[..., :2], xy[:, None]], dim=1).numpy()
         env.physics.ground.update(np.zeros(60, int), anchors, xy.numpy())
         for model, state in zip(env.physics.models, env.physics.state, strict=True):
             near, expected = depths(model, state[1:37]), depths(whole, state[1:37])

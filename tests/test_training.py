@@ -20,12 +20,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import watchstep
 from watchstep import Config, InputError
 from watchstep.errors import TrainingError
-from watchstep.learning import runs
-from watchstep.learning.learner import Learner
+from watchstep.learning import ranks, runs
 from watchstep.learning.muon import MuonAdam, orthogonalise
 from watchstep.learning.refit import Refitter
-from watchstep.task.rewards import TERMS
-from watchstep.training import start_learner
+from watchstep.learning.runner import Runner
+from watchstep.training import start_runner
 
 ITERATION = TINY.steps_per_iteration
 
@@ -47,23 +46,23 @@ def test_a_run_folder(tiny_run):
 
 
 def test_footholds_are_fixed_until_the_first_refit_which_changes_only_the_weights():
-    with start_learner(TINY) as learner:
-        assert isinstance(learner, PPO)
+    with start_runner(TINY) as runner:
+        assert isinstance(runner.ppo, PPO)
         for _ in range(3):
-            learner.iterate()
-        learner.collect()
-        np.testing.assert_allclose(learner.task.seen.footholds, [[[0, 0.1], [0, -0.1]]] * 32)
-        refitter, random_state = learner.refitter, torch.get_rng_state()
+            runner.iterate()
+        runner.collect()
+        np.testing.assert_allclose(runner.task.observation.centres, [[[0, 0.1], [0, -0.1]]] * 32)
+        refitter, random_state = runner.ppo.refitter, torch.get_rng_state()
         assert refitter.refit_if_due(4)["refit"] == 1
         assert torch.equal(torch.get_rng_state(), random_state)
-        assert learner.env.observe() is not None and learner.task.seen.footholds.std(0).min() > 1e-3
+        assert refitter.fpm(runner.task.observation.fpm_inputs).std(0).min() > 1e-3
         assert not refitter.frames and not refitter.fpm.head.weight.requires_grad
 
 
 @pytest.mark.parametrize("gait", ["standing", "airborne", "chattering"])
 def test_too_few_steps_keep_the_previous_model_and_say_so(gait, walking, pretrained, caplog):
-    fpm = watchstep.FootholdModel(walking.inputs.shape[-1]).fix()
-    refitter = Refitter(fpm, pretrained.config.fpm, 120, 16, seed=0)
+    fpm = watchstep.FootholdModel(walking.inputs.shape[-1], config=pretrained.config.fpm).fix()
+    refitter = Refitter(fpm, dict, 120, 16, seed=0)
     for t in range(150):
         down = {"standing": True, "airborne": False, "chattering": t % 5 < 3}[gait]
         frame = {name: values[t] for name, values in vars(walking).items() if torch.is_tensor(values)}
@@ -177,17 +176,17 @@ def test_a_signal_in_the_middle_of_a_refit_lets_it_finish(tmp_path, tiny_run, mo
 def test_two_processes_end_a_refit_with_the_same_weights_and_can_resume(tmp_path):
     script = """
 import os, pathlib, sys, torch, watchstep
-from watchstep.learning.learner import Learner
+from watchstep.learning.runner import Runner
 from helpers import TINY
 folder, rank = pathlib.Path(sys.argv[1]), int(os.environ["RANK"])
 
-def update(learner, update=Learner.update):
-    row = update(learner)
-    weights = [learner.refitter.fpm.state_dict(), learner.actor.state_dict(), learner.task.now.state.base_pos_w]
-    torch.save(weights, folder / f"{rank}_{learner.iteration}.pt")
+def update(runner, update=Runner.update):
+    row = update(runner)
+    weights = [runner.ppo.refitter.fpm.state_dict(), runner.ppo.actor.state_dict(), runner.task.state.base_pos_w]
+    torch.save(weights, folder / f"{rank}_{runner.iteration}.pt")
     return row
 
-Learner.update = update
+Runner.update = update
 torch.distributed.init_process_group("gloo", (folder / "meeting").as_uri(), world_size=2, rank=rank)
 for iterations in (2, 4):
     steps = 2 * iterations * TINY.steps_per_iteration
@@ -208,6 +207,14 @@ for iterations in (2, 4):
     assert watchstep.load(tmp_path / "run").metrics.env_steps.tolist() == [2 * ITERATION * i for i in range(1, 5)]
 
 
+@pytest.mark.parametrize(("gpus", "backend"), [(0, "gloo"), (1, "gloo"), (2, "cpu:gloo,cuda:nccl")])
+def test_two_processes_use_nccl_only_with_a_gpu_each(gpus, backend, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert ranks.backend() == backend
+
+
 def test_a_missing_gpu_or_isaac_lab_is_refused_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
@@ -217,34 +224,36 @@ def test_a_missing_gpu_or_isaac_lab_is_refused_before_any_work(tmp_path, monkeyp
     assert not (tmp_path / "run").exists()
 
 
-def test_the_learner_settles_between_a_fifth_of_the_way_and_the_end():
-    with start_learner(TINY.override({"ppo.settle_by": 1000})) as learner:
+def test_training_anneals_between_a_fifth_of_the_way_and_the_end():
+    with start_runner(TINY.override({"ppo.settle_by": 1000})) as runner:
         schedule = []
-        for learner.env_steps in (200, 600, 5000):
-            learner._settle()
-            schedule.append([learner.desired_kl, learner.entropy_coef, learner.gamma, learner.fall_cost])
+        for runner.env_steps in (200, 600, 5000):
+            runner.anneal()
+            schedule.append(
+                [runner.ppo.desired_kl, runner.ppo.entropy_coef, runner.ppo.gamma, 4 * runner.task.annealing]
+            )
     half_way = [0.03 / 10**0.5, 0.0025, 1 - 0.02 / 2**0.5, 2]
     np.testing.assert_allclose(schedule, [[0.03, 0.005, 0.98, 0], half_way, [0.003, 0, 0.99, 4]])
 
 
-def poison_reward(learner, monkeypatch):
-    monkeypatch.setitem(TERMS, "slip", lambda task: torch.full((task.robots,), torch.nan))
+def poison_reward(runner, monkeypatch):
+    runner.task.rewards["slip"] = lambda env: torch.full((env.num_envs,), torch.nan)
 
 
-def poison_std(learner, monkeypatch):
-    learner.actor.distribution.log_std_param.data[2] = torch.nan
+def poison_std(runner, monkeypatch):
+    runner.ppo.actor.distribution.log_std_param.data[2] = torch.nan
 
 
-def poison_gradient(learner, monkeypatch):
-    learner.actor.mlp[0].weight.register_hook(lambda gradient: gradient * torch.inf)
+def poison_gradient(runner, monkeypatch):
+    runner.ppo.actor.mlp[0].weight.register_hook(lambda gradient: gradient * torch.inf)
 
 
-def poison_loss(learner, monkeypatch):
-    learner.value_loss_coef = float("nan")
+def poison_loss(runner, monkeypatch):
+    runner.ppo.value_loss_coef = float("nan")
 
 
-def poison_observation(learner, monkeypatch):
-    learner.task.senses.widths[0] = torch.inf
+def poison_observation(runner, monkeypatch):
+    runner.task.noise.widths[0] = torch.inf
 
 
 @pytest.mark.parametrize(
@@ -253,14 +262,14 @@ def poison_observation(learner, monkeypatch):
      (poison_loss, "value loss"), (poison_observation, "`policy` observation")],
 )  # fmt: skip
 def test_a_nan_stops_the_run_by_name_with_the_checkpoint_intact(tmp_path, monkeypatch, poison, named):
-    iterate = Learner.iterate
+    iterate = Runner.iterate
 
-    def poisoned(learner):
-        if learner.iteration == 2:
-            poison(learner, monkeypatch)
-        return iterate(learner)
+    def poisoned(runner):
+        if runner.iteration == 2:
+            poison(runner, monkeypatch)
+        return iterate(runner)
 
-    monkeypatch.setattr(Learner, "iterate", poisoned)
+    monkeypatch.setattr(Runner, "iterate", poisoned)
     with pytest.raises(TrainingError, match=named):
         train(tmp_path, checkpoint_every_s=0)
     run = watchstep.load(tmp_path)

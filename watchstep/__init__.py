@@ -26,9 +26,13 @@ _HOMES = {
     "evaluate": "watchstep.evaluation.suites",
     "export": "watchstep.exporting",
     "fit_fpm": "watchstep.perception.fit",
+    "import_modules": "watchstep.registry",
     "load": "watchstep.learning.runs",
     "make_tile": "watchstep.terrain.catalog",
+    "observation_term": "watchstep.task.critic",
+    "reward_term": "watchstep.task.rewards",
     "sweep": "watchstep.sweeps",
+    "termination_term": "watchstep.task.terminations",
     "train": "watchstep.training",
 }
 __all__ = list(_HOMES)

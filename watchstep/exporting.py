@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import io
-import itertools
 import json
-import logging
-import warnings
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 
 from watchstep.config import STEP_DT
 from watchstep.deploy.runtime import CHECKSUM_KEY, EXPORT_FORMAT, with_checksum
 from watchstep.errors import InputError
-from watchstep.files import write_atomically
+from watchstep.files import set_aside, write_atomically
+from watchstep.graph import check_parity, to_graph
+from watchstep.learning.policy import Policy
 from watchstep.learning.runs import Run, load
 from watchstep.robot import g1
 
-OUTPUTS = ["joint_targets", "footholds", "next_state"]
 PACKAGE = Path(__file__).parent
 DRIVER = ("__init__.py", "cli/*.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
 TEXTS = ("STEPS.md", "requirements.txt")
@@ -33,21 +30,6 @@ TEXTS_OF_0_3 = {
 """The SHA-256 of the texts that releases up to 0.3.1 wrote. Later exports list theirs in watchstep.pyz's comment."""
 
 
-def standing_inputs(run: Run) -> dict[str, torch.Tensor]:
-    """The graph's inputs for a robot at rest on level ground."""
-    observer = run.policy.observer
-    return {
-        "base_lin_vel": torch.zeros(1, 3),
-        "base_ang_vel": torch.zeros(1, 3),
-        "base_quat": torch.tensor([[1.0, 0, 0, 0]]),
-        "command": torch.zeros(1, 3),
-        "joint_pos": observer.drive.default_pos[None].clone(),
-        "joint_vel": torch.zeros(1, g1.JOINTS),
-        "heights": torch.full((1, *observer.sampler.map_cells), -0.77),
-        "state": torch.zeros(1, run.policy.state_size),
-    }
-
-
 def export(run: str | Path | Run, out: str | Path) -> Path:
     """Write `policy.onnx` into the folder `out`, with what the robot's computer needs, and return its path.
 
@@ -56,7 +38,13 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
     run, folder = load(run), Path(out).expanduser()
     if folder.is_file() or folder.suffix.lower() == ".onnx":
         raise InputError(f"{folder} must be a folder; policy.onnx is written inside it.")
-    model, motors, sampler = _graph(run), g1.MOTORS[run.config.robot.motors], run.policy.observer.sampler
+    _write_folder(folder, policy_file(run.policy, run.env_steps))
+    return folder / "policy.onnx"
+
+
+def policy_file(policy: Policy, env_steps: int) -> bytes:
+    """The content of `policy.onnx`, once it has been checked against `policy`."""
+    model, motors, sampler = to_graph(policy), g1.MOTORS[policy.config.robot.motors], policy.observer.sampler
     metadata = {
         "checksum": CHECKSUM_KEY,
         "format_version": EXPORT_FORMAT,
@@ -67,12 +55,13 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
         "step_dt": STEP_DT,
         "heights_origin": np.round(sampler.origin, 9).tolist(),
         "heights_resolution": sampler.resolution,
-        "perception": run.config.perception,
-        "env_steps": run.env_steps,
+        "perception": policy.config.perception,
+        "env_steps": env_steps,
     }
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    _write_folder(folder, with_checksum(model.SerializeToString()))
-    return folder / "policy.onnx"
+    content = with_checksum(model.SerializeToString())
+    check_parity(policy, content)
+    return content
 
 
 def _write_folder(folder: Path, policy: bytes) -> None:
@@ -83,10 +72,7 @@ def _write_folder(folder: Path, policy: bytes) -> None:
         path = folder / name
         old = path.read_bytes() if path.exists() else content
         if old != content and _digest(old) not in unedited:
-            names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
-            kept = next(other for other in names if not other.exists())
-            write_atomically(kept, old)
-            logging.getLogger("watchstep").warning(f"Replacing {path}. The one that was there is kept as {kept.name}.")
+            set_aside(path)
         write_atomically(path, content)
 
 
@@ -116,28 +102,3 @@ def _driver(comment: str) -> bytes:
         for path in sorted(path for pattern in DRIVER for path in PACKAGE.glob(pattern)):
             archive.writestr(zipfile.ZipInfo(path.relative_to(PACKAGE.parent).as_posix()), path.read_bytes())
     return content.getvalue()
-
-
-def _graph(run: Run) -> onnx.ModelProto:
-    inputs, log = standing_inputs(run), logging.getLogger("torch.onnx")
-    level = log.level
-    try:
-        log.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                run.policy,
-                tuple(inputs.values()),
-                input_names=list(inputs),
-                output_names=OUTPUTS,
-                opset_version=18,
-                dynamo=True,
-                verbose=False,
-            )
-    finally:
-        log.setLevel(level)
-    assert program is not None
-    model = program.model_proto
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")  # stack traces, with the paths of whoever exported
-    return model

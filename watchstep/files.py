@@ -105,7 +105,7 @@ def _spare_name(path: Path) -> Path:
 
 
 def _report_kept(path: Path, copy: Path) -> None:
-    logger.warning("The earlier %s is kept as %s.", path, copy.name)
+    logger.warning("Replacing %s. The earlier one is kept as %s.", path, copy.name)
 
 
 def bundled(name: str) -> Path:

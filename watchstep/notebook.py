@@ -131,6 +131,6 @@ def demo(out: str | Path, changes: Mapping[str, Mapping[str, Any]] | None = None
         print(f"{source.stem}{watch} ... ", end="", flush=True, file=sys.stderr)
         if (folder / source.name).is_file() and (folder / source.name).read_bytes() == source.read_bytes():
             (folder / source.name).unlink()  # as handed out, so there is nothing to keep
-        with guarded_outputs(folder, source.name, "footholds.npz", f"figures/{number}_*"):
+        with guarded_outputs(folder, source.name):
             execute(source, folder, chain[number] | {"figures": "figures"} | dict((changes or {}).get(number, {})))
         print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)

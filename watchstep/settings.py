@@ -1,70 +1,92 @@
-"""Typed, range-checked dataclasses that can be read from YAML and from the command line."""
+"""Typed settings on pydantic: dotted keys, values typed as text, and errors that name the key."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 import numpy as np
+import pydantic
 import yaml
 
 from watchstep.errors import InputError, check_range, unknown
 
 MAX_FILE_BYTES = 1 << 20
+EXPECTED = {  # by the first word of pydantic's type of error
+    "int": "a whole number, such as 2000000 or 2e6",
+    "float": "a number, such as 0.5",
+    "finite": "a number, such as 0.5",
+    "bool": "true or false",
+    "string": "text",
+    "dict": "a dict",
+}
 
 
-class Within(NamedTuple):
+def Within(low: float, high: float) -> Any:
     """The inclusive range of a number: `Annotated[int, Within(1, 10)]`."""
 
-    low: float
-    high: float
+    def check(value: float) -> float:
+        check_range("{key}", value, low, high)
+        return value
+
+    return pydantic.AfterValidator(check)
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """A frozen dataclass whose fields are converted to their annotated types, and checked, on creation."""
+class Settings(pydantic.BaseModel):
+    """A frozen group of settings, converted and checked on creation. `prefix` leads its keys in a `Config`."""
 
-    def __post_init__(self) -> None:
-        for name, hint in _hints(type(self)).items():
-            object.__setattr__(self, name, convert(name, getattr(self, name), hint))
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    prefix: ClassVar[str] = ""
+
+    def __init__(self, **values: Any) -> None:
+        fields = type(self).model_fields
+        parsed = {key: _parse(x, fields[key].annotation if key in fields else float) for key, x in values.items()}
+        try:
+            super().__init__(**parsed)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            key = str(problem["loc"][0]) if problem["loc"] else ""
+            if problem["type"] == "extra_forbidden":
+                raise unknown("setting", self.prefix + key, [self.prefix + name for name in fields]) from None
+            hint = fields[key].annotation if key in fields else None
+            raise _explain(problem, self.prefix + key, values.get(key), hint) from None
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
-        return dict(flatten(dataclasses.asdict(self)))
+        return dict(flatten(self.model_dump()))
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with `changes`, given as `{"ppo.robots": 64}` or `{"ppo": {"robots": 64}}`."""
-        valid = self.flat()
-        flat = dict(flatten(changes))
-        for key, value in flat.items():
-            if key in valid or (value in ("", None) and isinstance(getattr(self, key, None), Settings)):
-                continue  # the second is a section's heading with nothing under it
-            same_name = [known for known in valid if known.endswith("." + key)]
-            raise unknown("setting", key, same_name or valid)
-        return self._replace(flat, prefix="")
+        tree, valid = self.model_dump(), {key.lower(): key for key in self._keys()}
+        for key, value in self._completed(dict(flatten(changes))).items():
+            if value in ("", None) and isinstance(tree.get(key), dict):
+                continue  # a section's heading with nothing under it
+            if key not in valid:
+                raise self._unknown(key, [known for known in valid if known.endswith("." + key)] or list(valid))
+            section, _, name = valid[key].rpartition(".")
+            (tree[section] if section else tree)[name] = value
+        return type(self)(**tree)
 
-    def _replace(self, flat: Mapping[str, Any], prefix: str) -> Self:
-        values: dict[str, Any] = {}
-        for name, hint in _hints(type(self)).items():
-            current, key = getattr(self, name), prefix + name
-            if isinstance(current, Settings):
-                values[name] = current._replace(flat, key + ".")
-            elif key in flat:
-                values[name] = convert(key, flat[key], hint)
-        return dataclasses.replace(self, **values)
+    def _keys(self) -> list[str]:
+        """The dotted keys that `override` takes."""
+        return list(self.flat())
 
+    def _completed(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """`changes`, with any that follow from them."""
+        return changes
 
-_hints: Callable[[type], dict[str, Any]] = functools.cache(functools.partial(get_type_hints, include_extras=True))
+    def _unknown(self, key: str, nearby: list[str]) -> InputError:
+        return unknown("setting", key, nearby)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the leaves of nested mappings under dotted, lower-case keys."""
     for name, value in tree.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        value = dataclasses.asdict(value) if isinstance(value, Settings) else value
+        value = value.model_dump() if isinstance(value, Settings) else value
         if isinstance(value, Mapping):
             yield from flatten(value, key + ".")
         else:
@@ -73,49 +95,50 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def convert(key: str, value: Any, hint: Any) -> Any:
     """Return `value` as the type `hint`, parsing it if it is text. Errors name `key`."""
+    try:
+        return _adapter(hint).validate_python(_parse(value, hint))
+    except pydantic.ValidationError as error:
+        raise _explain(error.errors()[0], key, value, hint) from None
+
+
+@functools.lru_cache(maxsize=64)
+def _adapter(hint: Any) -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(hint, config={"allow_inf_nan": False})
+
+
+def _parse(value: Any, hint: Any) -> Any:
+    """Read the spellings that people type and pydantic does not take: 2e6, PAPER, and lists as 5,5."""
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        value = convert(key, value, args[0])
-        check_range(key, value, *args[1])
-    elif origin is Literal:
-        value = str(value).strip().lower()
-        if value not in args:
-            raise unknown(key, value, args)
-    elif origin is tuple:
-        value = _convert_tuple(key, value, args)
-    elif hint is bool:
-        words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-        if str(value).strip().lower() not in words:
-            raise InputError(f"{key} must be true or false; got {value!r}.")
-        value = words[str(value).strip().lower()]
-    elif hint in (int, float):
-        value = _convert_number(key, value, hint)
-    elif hint is str and isinstance(value, Path | int | float):  # papermill reads a folder called 2027 as a number
-        value = str(value)
-    elif not isinstance(value, hint):
-        raise InputError(f"{key} must be {'text' if hint is str else 'a ' + hint.__name__}; got {value!r}.")
+        return _parse(value, args[0])
+    if origin is tuple:
+        if isinstance(value, str):
+            value = [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
+        items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
+        return [_parse(item, args[0]) for item in items] or None
+    if origin is Literal or hint is bool:
+        return str(value).strip().lower()
+    if hint in (int, float):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return None if isinstance(value, bool) else float(value)
+    if hint is str and isinstance(value, type):
+        return f"{value.__module__}:{value.__name__}"
+    if hint is str and isinstance(value, Path | int | float):  # papermill reads a folder called 2027 as a number
+        return str(value)
     return value
 
 
-def _convert_number(key: str, value: Any, kind: type) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = np.nan
-    if isinstance(value, bool) or not np.isfinite(number) or (kind is int and number % 1):
-        example = "a whole number, such as 2000000 or 2e6" if kind is int else "a number, such as 0.5"
-        raise InputError(f"{key} must be {example}; got {value!r}.")
-    return kind(number)
-
-
-def _convert_tuple(key: str, value: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    if isinstance(value, str):
-        value = [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
-    items = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
-    any_length = args[-1] is Ellipsis
-    if not items or not (any_length or len(items) == len(args)):
-        raise InputError(f"{key} must be a list of {'one or more' if any_length else len(args)} values; got {value!r}.")
-    return tuple(convert(key, item, args[0]) for item in items)
+def _explain(problem: Any, key: str, value: Any, hint: Any) -> InputError:
+    """Turn one of pydantic's errors into a line that names `key`."""
+    kind, choices = problem["type"], get_args(hint)
+    if kind == "value_error":
+        return InputError(str(problem["ctx"]["error"]).replace("{key}", key, 1))
+    if kind == "literal_error":
+        return unknown(key, problem["input"], choices)
+    expected = EXPECTED.get(kind.partition("_")[0], "a group of settings")
+    if kind in ("tuple_type", "too_long", "missing"):
+        expected = f"a list of {'one or more' if Ellipsis in choices else len(choices)} values"
+    return InputError(f"{key} must be {expected}; got {value!r}.")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -26,6 +26,7 @@ import submitit
 from filelock import FileLock
 from tqdm.auto import tqdm
 
+from watchstep import registry
 from watchstep.config import Config, Seed
 from watchstep.errors import InputError
 from watchstep.evaluation import suites
@@ -35,11 +36,9 @@ from watchstep.evaluation.study import Study
 from watchstep.evaluation.variants import NOT_COMPARED, cell
 from watchstep.files import remove_output, write_output
 from watchstep.learning import runs
-from watchstep.perception.views import METHODS
 from watchstep.process import available_cores
 from watchstep.settings import Within, convert, flatten
-from watchstep.terrain.catalog import TERRAINS
-from watchstep.training import plan, train
+from watchstep.training import base_config, import_named, plan, train
 
 MAX_RUNS = 1000
 
@@ -52,16 +51,16 @@ class Job(submitit.helpers.Checkpointable):
     config: Config
     episodes: dict[str, int]  # by suite
     score_every: int  # steps; 0 for only at the end
-    methods: dict[str, Any]  # the registries, with whatever the user has added
-    terrains: dict[str, Any]
+    path: list[str]  # the sweep's `sys.path`, on which the user's modules are found
+    parts: bytes  # the user's parts, pickled; a notebook's definitions travel whole
 
     def __call__(self) -> None:
-        METHODS.update(self.methods)
-        TERRAINS.update(self.terrains)
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".job"):  # a killed sweep's process may still be saving
             remove_output(self.folder / ERROR_FILE)
             try:
+                sys.path[:0] = [folder for folder in self.path if folder not in sys.path]
+                registry.restore(pickle.loads(self.parts))
                 self.score_on_the_way()
                 run = train(self.folder, self.config, resume=True, progress=False)
                 for suite in self.unscored_suites(run):
@@ -122,6 +121,7 @@ def sweep(
     executor: str = "local",
     slurm: Mapping[str, Any] | None = None,
     progress: bool = True,
+    imports: str | Sequence[str] = (),
     **overrides: Any,
 ) -> pd.DataFrame:
     """Train and evaluate each method with each seed and setting, and return their rows of the folder's `scores.csv`.
@@ -141,8 +141,10 @@ def sweep(
         executor: `local` or `slurm`.
         slurm: arguments of submitit's Slurm executor, such as `{"partition": "cpu", "time": 240}`.
         progress: whether to show a progress bar.
+        imports: modules of yours to import first, as `--import` does.
     """
-    folder, config = Path(out).expanduser().resolve(), (config or Config()).override(overrides)
+    import_named(imports, overrides)
+    folder, config = Path(out).expanduser().resolve(), (config or base_config(overrides)).override(overrides)
     methods, seeds = convert("methods", methods, tuple[str, ...]), convert("seeds", seeds, tuple[Seed, ...])
     if both := dict(flatten(vary or {})).keys() & dict(flatten(overrides)).keys():
         raise InputError(f"{both.pop()} is both set and varied.")
@@ -154,10 +156,11 @@ def sweep(
     asked = {folder / name: each for name, each in _grid(config, methods, seeds, vary or {}).items()}
     if 0 < score_every < max(each.steps for each in asked.values()) / 100:
         raise InputError("score_every must be at least a hundredth of steps.")
-    jobs = [Job(path, each, counts, score_every, METHODS, TERRAINS) for path, each in asked.items()]
-    for job in jobs:  # refuse bad names and clashing settings before any work; a damaged run is its job's to report
+    for path, each in asked.items():  # refuse bad names and settings before any work; a job reports a damaged run
         with contextlib.suppress(runs.DamagedCheckpoint):
-            plan(job.folder, job.config, resume=True)
+            asked[path] = plan(path, each, resume=True)[0]
+    code = list(map(os.path.abspath, sys.path)), cloudpickle.dumps(registry.snapshot())
+    jobs = [Job(path, each, counts, score_every, *code) for path, each in asked.items()]
     pending = [job for job in jobs if not job.finished()]
     if pending and executor == "slurm" and not submitit.SlurmExecutor.affinity() > 0:
         raise InputError("Slurm's commands were not found on this machine. Leave the executor at local.")
@@ -188,7 +191,9 @@ def _grid(
         raise InputError(f"methods x seeds x varied values is over the limit of {MAX_RUNS:,} runs.")
     grid = {}
     for seed, method, *values in itertools.product(seeds, methods, *axes.values()):
-        each = config.override({"perception": method.strip(), "seed": seed, **dict(zip(axes, values, strict=True))})
+        each = config.override(
+            {"perception": registry.METHODS.spelling(method), "seed": seed, **dict(zip(axes, values, strict=True))}
+        )
         varied = "".join(f",{key}={_in_a_name(each.flat().get(key, 0))}" for key in axes)
         if len(varied) > 150:
             varied = f"{varied[:140]}-{zlib.crc32(varied.encode()):08x}"

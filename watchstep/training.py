@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,18 @@ import torch
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
+from watchstep import registry
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.evaluation.episodes import set_aside_after
 from watchstep.files import write_output
-from watchstep.learning import ranks, runs
-from watchstep.learning.learner import Learner, new_training
+from watchstep.learning import ranks, runs, user_parts, warm_start
 from watchstep.learning.metrics import MetricsLog
-from watchstep.perception import views
+from watchstep.learning.policy import Policy
+from watchstep.learning.runner import Runner, new_training
 from watchstep.process import deferred_interrupt, keep_freed_memory, torch_threads
-from watchstep.sim import open_host, require_host
-from watchstep.terrain import catalog
+from watchstep.settings import flatten
+from watchstep.sim import open_env, require_sim
 from watchstep.terrain.height_map import HeightMap
 
 Callback = Callable[[Mapping[str, float]], None]
@@ -40,6 +42,7 @@ def train(
     progress: bool = True,
     on_iteration: Callback | None = None,
     stop_at: int | None = None,
+    imports: str | Sequence[str] = (),
     **overrides: Any,
 ) -> runs.Run:
     """Co-train a policy and its foothold model, and return the finished run.
@@ -49,13 +52,16 @@ def train(
 
     Args:
         out: the run folder.
-        config: the settings. By default the `lab` preset or, when resuming, the run's own.
+        config: the settings. By default the run's own when resuming, those of `init`, or else the `lab` preset.
         resume: continue the run in `out`, if there is one, up to a total of `steps`.
         progress: whether to show a progress bar, and to say so when there is no run to resume.
         on_iteration: called with each new row of `metrics.csv`.
         stop_at: pause after this many steps, leaving the run unfinished.
-        overrides: settings to change, such as `steps=2_000_000` or `ppo={"robots": 256}`.
+        imports: modules of yours to import first, as `--import` does.
+        overrides: settings to change, such as `steps=2_000_000` or `ppo={"robots": 256}`. `init=RUN` starts from
+            another run's networks, levels and settings, and `fpm=FILE` takes a fitted foothold model.
     """
+    import_named(imports, overrides)
     if out == "pretrained":
         raise InputError(
             "The word pretrained names the packaged run, which cannot be trained further. Choose another folder."
@@ -75,24 +81,27 @@ def train(
         steps = min(stop_at or config.steps, config.steps)
         unwritten = ranks.on_first(lambda: not (folder / "config.yaml").exists())
         if saved is None or saved["env_steps"] < steps or unwritten:
-            learner = stack.enter_context(start_learner(config, height_map))
+            runner = stack.enter_context(start_runner(config, height_map))
             if saved is not None:
-                learner.load(saved)
+                runner.load(saved)
+            else:
+                warm_start.apply(runner)
+                _check_exportable(runner)
             del saved
-            _learn(learner, folder, steps, progress, on_iteration)
+            _learn(runner, folder, steps, progress, on_iteration)
         return ranks.on_first(lambda: runs.load(folder))
 
 
 @contextmanager
-def start_learner(config: Config, height_map: HeightMap | None = None) -> Iterator[Learner]:
-    """A new learner on the config's simulator. The caller's random state and threads come back afterwards."""
+def start_runner(config: Config, height_map: HeightMap | None = None) -> Iterator[Runner]:
+    """A new runner on the config's simulator. The caller's random state and threads come back afterwards."""
     device, threads = ranks.device(config.device), ranks.threads(config.threads)
     keep_freed_memory()
     with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(threads):
         policy, task = new_training(config, height_map, device if config.sim == "isaac" else "cpu")
-        with open_host(task, threads) as env:
+        with open_env(task, threads) as env:
             torch.manual_seed(config.seed + ranks.rank())
-            yield Learner(env, policy, device)
+            yield Runner(env, policy, device)
 
 
 def plan(
@@ -111,11 +120,17 @@ def plan(
             f"{folder} already holds a run. Continue it with --resume (resume=True), or choose another folder."
         )
     run, saved = runs.inspect(folder) if found else (None, None)
-    config = (config or (resumed_config(run) if run else Config())).override(overrides or {})
-    views.method(config.perception)
-    require_host(config.sim)
+    if saved:
+        user_parts.require(saved, f"The run in {folder}", training=True)
+    config = (config or (resumed_config(run) if run else base_config(overrides or {}))).override(overrides or {})
+    config = config.override({"perception": registry.METHODS.spelling(config.perception)})
+    config = warm_start.with_inherited_settings(config, run.config if run else None)
+    user_parts.check_names(config)
+    require_sim(config.sim)
     ranks.device(config.device)
-    catalog.resolve([name for name in config.terrain.kinds if name.lower() != "file"])
+    if not saved and (config.init or config.fpm.file):
+        with torch.random.fork_rng(devices=[]):
+            warm_start.load_policy(Policy(config))
     if saved:
         runs.check_resumable(saved, config, f"The run in {folder}")
     if not config.terrain.file:
@@ -123,6 +138,32 @@ def plan(
     if saved:
         return config, saved, _resumed_terrain(saved["height_map"].numpy(), config, folder)
     return config, saved, HeightMap.from_config(config.terrain)
+
+
+def base_config(overrides: Mapping[str, Any]) -> Config:
+    """The settings that a new run's `overrides` change: those of its `init`, or the `lab` preset."""
+    init = dict(flatten(overrides)).get("init")
+    return warm_start.inherited_config(init) if init else Config()
+
+
+def import_named(modules: str | Sequence[str], overrides: Mapping[str, Any]) -> None:
+    """Import the user's `modules`, and that of a `fpm.class_name` which the caller has named just now."""
+    registry.import_modules(modules)
+    class_name = dict(flatten(overrides)).get("fpm.class_name")
+    if isinstance(class_name, str) and ":" in class_name and class_name not in registry.FOOTHOLD_MODELS:
+        registry.import_modules(class_name.partition(":")[0])
+
+
+def _check_exportable(runner: Runner) -> None:
+    """Export an untrained policy that has a user's code in it, so that a failure does not wait for the run's end."""
+    if user_parts.in_policy(runner.config):
+        from watchstep.exporting import policy_file
+
+        policy = copy.deepcopy(runner.policy).cpu().eval()
+        policy.actor.bfloat16 = False
+        policy.observer.view.fitted.fill_(True)  # so that the foothold model is checked too
+        with torch.random.fork_rng(devices=[]):
+            policy_file(policy, env_steps=0)
 
 
 def resumed_config(run: runs.RunInfo) -> Config:
@@ -169,26 +210,26 @@ def _exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _learn(learner: Learner, folder: Path, steps: int, progress: bool, on_iteration: Callback | None) -> None:
-    config, first = learner.config, ranks.rank() == 0
+def _learn(runner: Runner, folder: Path, steps: int, progress: bool, on_iteration: Callback | None) -> None:
+    config, first = runner.config, ranks.rank() == 0
     stride = config.steps_per_iteration * ranks.count()
-    total = learner.env_steps + -((learner.env_steps - steps) // stride) * stride
+    total = runner.env_steps + -((runner.env_steps - steps) // stride) * stride
     if ranks.count() > 1:
-        learner.broadcast_parameters()
+        runner.ppo.broadcast_parameters()
     with ExitStack() as stack:
         interrupt = stack.enter_context(deferred_interrupt())
         if not first:
-            while learner.env_steps < total and not ranks.any_of(interrupt.is_set()):
-                learner.iterate()
+            while runner.env_steps < total and not ranks.any_of(interrupt.is_set()):
+                runner.iterate()
             return
-        set_aside_after(folder, learner.env_steps)
-        runs.save_checkpoint(folder, learner.save())  # first, so that whatever else is left can resume
+        set_aside_after(folder, runner.env_steps)
+        runs.save_checkpoint(folder, runner.save())  # first, so that whatever else is left can resume
         write_output(folder / "config.yaml", config.to_yaml().encode())
-        log = stack.enter_context(closing(MetricsLog(folder, learner.columns, learner.iteration)))
+        log = stack.enter_context(closing(MetricsLog(folder, runner.columns, runner.iteration)))
         bar = stack.enter_context(
             tqdm(
                 total=total,
-                initial=learner.env_steps,
+                initial=runner.env_steps,
                 unit="step",
                 unit_scale=True,
                 disable=not progress,
@@ -196,17 +237,17 @@ def _learn(learner: Learner, folder: Path, steps: int, progress: bool, on_iterat
             )
         )
         saved_at = time.monotonic()
-        while learner.env_steps < total and not ranks.any_of(interrupt.is_set()):
-            row = learner.iterate()
+        while runner.env_steps < total and not ranks.any_of(interrupt.is_set()):
+            row = runner.iterate()
             log.write(row)
             bar.set_postfix(reward=f"{row['mean_reward']:.2f}", level=f"{row['terrain_level']:.2f}", refresh=False)
             bar.update(stride)
             if time.monotonic() - saved_at >= config.checkpoint_every_s:
                 log.sync()
-                runs.save_checkpoint(folder, learner.save())
+                runs.save_checkpoint(folder, runner.save())
                 saved_at = time.monotonic()
             if on_iteration:
                 with torch.random.fork_rng(devices=[]):
                     on_iteration(row)
         log.sync()
-        runs.save_checkpoint(folder, learner.save())
+        runs.save_checkpoint(folder, runner.save())

@@ -62,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     try:
         args = _parser().read(list(sys.argv[1:] if argv is None else argv))
+        if imports := getattr(args, "imports", None):
+            watchstep.import_modules(",".join(imports))
         args.handler(args)
     except (InputError, TrainingError, OSError) as error:
         print(f"watchstep: {error}", file=sys.stderr)

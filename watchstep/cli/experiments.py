@@ -51,12 +51,15 @@ def add_commands(root: Parser) -> None:
         parser.add_argument("--out", required=parser is train, default="outputs/sweep", metavar="DIR")
         parser.add_argument("--preset", metavar="P", help="lab (the default) or paper")
         parser.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+        parser.add_argument("--init", metavar="RUN", help="start from this run's networks, levels and settings")
+        parser.add_argument("--fpm", metavar="FILE", help="a fitted foothold model, which is kept frozen")
         parser.add_argument("--steps", metavar="N", help="a run's total of environment steps")
         parser.add_argument("--threads", metavar="N", help="for each run")
         parser.add_argument("--device", metavar="D", help="auto (the default), cpu or cuda")
         parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any setting")
         parser.epilog = "Any setting also works as an option, as in --ppo.robots 256. See docs/configuration.md."
     for parser in (train, sweep, evaluate):
+        parser.takes_imports()
         parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco (the default) or isaac")
         parser.add_argument("--terrain", metavar="FILE", help="your own terrain: a PNG, NPY or CSV of heights")
         parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
@@ -69,7 +72,8 @@ def add_commands(root: Parser) -> None:
 
 def _changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that options name."""
-    named = {name: getattr(args, name, None) for name in ("perception", "steps", "seed", "threads", "sim", "device")}
+    options = ("perception", "init", "fpm", "steps", "seed", "threads", "sim", "device")
+    named = {name: getattr(args, name, None) for name in options}
     named |= {f"terrain.{name}": getattr(args, name) for name in ("cell_size", "height_scale", "black_is_unknown")}
     if args.terrain:
         named |= {"terrain.file": args.terrain, "terrain.kinds": "file"}
@@ -81,10 +85,17 @@ def _changes(args: argparse.Namespace) -> dict[str, Any]:
 def _config(args: argparse.Namespace) -> Config | None:
     """What --config and --preset name. Bad settings are refused here, before torch is loaded."""
     from watchstep.config import Config
+    from watchstep.settings import read_yaml
 
-    resume = getattr(args, "resume", False)
+    resume, init = getattr(args, "resume", False), _changes(args).get("init")
     if resume and args.config and not args.preset and (config := _over_the_runs_own(args.config, args.out)):
         return config
+    if args.config and not init:
+        init = read_yaml(Path(args.config).expanduser()).get("init")
+    if init and not args.preset:
+        from watchstep.learning.warm_start import inherited_config
+
+        return Config.load(args.config, base=inherited_config(init)) if args.config else None
     config = Config.load(args.config, args.preset) if args.config else args.preset and Config.from_preset(args.preset)
     if config or not resume:
         (config or Config()).override(_changes(args))

@@ -27,6 +27,17 @@ class Parser(argparse.ArgumentParser):
         parser.set_defaults(handler=handler)
         return parser
 
+    def takes_imports(self) -> None:
+        """Add `--import`, which `main` carries out before the command runs."""
+        self.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="a module with your terms, method, terrain or foothold model; repeatable",
+        )
+
     def read(self, argv: list[str]) -> argparse.Namespace:
         """Parse `argv`. An option that names a setting, such as `--ppo.robots 64`, is added to `set`."""
         commands = self.commands.choices

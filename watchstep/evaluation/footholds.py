@@ -16,17 +16,23 @@ from watchstep.evaluation.trials import playing
 from watchstep.learning.runs import Run, load
 from watchstep.perception.dataset import MAX_FRAMES, FootholdData, Samples
 from watchstep.perception.fit import foothold_errors
+from watchstep.perception.observer import Observer
 from watchstep.perception.raibert import raibert_footholds
+from watchstep.perception.sampler import grid_offsets
 from watchstep.settings import convert
-from watchstep.task.curriculum import Course
+from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import catalog
 
 
 def collect_footholds(
-    run: str | Path | Run = "pretrained", robots: int = 200, seconds: float = 10.0,
-    terrains: str | Sequence[str] = "train", difficulty: float | None = None, seed: int = 0,
+    run: str | Path | Run = "pretrained",
+    robots: int = 200,
+    seconds: float = 10.0,
+    terrains: str | Sequence[str] = "train",
+    difficulty: float | None = None,
+    seed: int = 0,
     sim: str = "mujoco",
-) -> FootholdData:  # fmt: skip
+) -> FootholdData:
     """Let a policy walk under random commands, with the noise and pushes of its training, and record it.
 
     Args:
@@ -37,7 +43,7 @@ def collect_footholds(
             difficulty, seed)`, which no training run has seen.
         difficulty: from -1 to 1. By default, that which the run had reached.
         seed: for the terrain, the commands and the noise.
-        sim: the host, `mujoco` or `isaac`.
+        sim: the simulator, `mujoco` or `isaac`.
     """
     robots, seconds = convert("robots", robots, Robots), convert("seconds", seconds, Seconds)
     seed, names = convert("seed", seed, Seed), catalog.resolve(convert("terrains", terrains, tuple[str, ...]))
@@ -46,23 +52,23 @@ def collect_footholds(
         raise InputError(f"robots x seconds gives {robots * steps:,} frames; the limit is {MAX_FRAMES:,}.")
     run = load(run)
     difficulty = run.difficulty if difficulty is None else difficulty
-    course = Course.of({name: [catalog.make_tile(name, difficulty, seed)] for name in names}, robots)
+    assignment = TileAssignment.of({name: [catalog.make_tile(name, difficulty, seed)] for name in names}, robots)
     frames = []
-    with playing(run, run.config.override({"threads": 0, "sim": sim, "device": "auto"}), course, seed) as (env, actor):
+    with playing(run, run.config.override({"threads": 0, "sim": sim, "device": "auto"}), assignment, seed) as (
+        env,
+        actor,
+    ):
         for _ in range(steps):
             frames.append(env.task.footstep_frame())
             env.step(actor.mean(env.get_observations()["policy"]))
-    return FootholdData.from_frames(frames, "cpu", terrain=tuple(course.names), difficulty=difficulty, seed=seed)
+    details = {"terrain": tuple(assignment.names), "difficulty": difficulty, "seed": seed}
+    return FootholdData.from_frames(frames, "cpu", layout=run.policy.observer.fpm_terms.layout, **details)
 
 
 def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -> Tensor:
-    """Raibert's prediction [M, 2, 2] for samples of horizon 2, mirrored as they are."""
+    """Raibert's prediction [M, 2, 2] for samples of horizon 2."""
     at = samples.frame, samples.robot
-    side = 1 - 2 * (data.phase[at] >= 0.5).float()[:, None]
-    velocity, command = data.velocity[at].clone(), data.command[at].clone()
-    velocity[:, 1:] *= side
-    command[:, 1:] *= side
-    return raibert_footholds(velocity, command, data.phase[at] % 0.5, gait_period)
+    return raibert_footholds(data.velocity[at], data.command[at], data.phase[at], gait_period)
 
 
 def prediction_errors(
@@ -70,19 +76,32 @@ def prediction_errors(
 ) -> pd.DataFrame:
     """One row for each coming touchdown of each sample, with the error of `predicted` [M, slots, 2].
 
-    `in_patch` says whether the real foothold lay inside a patch, of the size in `config`, around its prediction.
-    `wait_s` is the time until the touchdown. `dx_cm` and `dy_cm` are the real foothold minus the prediction.
+    `in_patch` says whether the real foothold lay in a cell of the patch, of the method in `config`, around its
+    prediction. `wait_s` is the time until the touchdown. `dx_cm` and `dy_cm` are the real foothold minus the
+    prediction, forwards and to the true left.
     """
-    seen = (config or Config()).observation
-    snapped = (predicted / seen.resolution).round() * seen.resolution
-    inside = ((samples.footholds - snapped).abs() <= torch.tensor(seen.patch_cells) * seen.resolution / 2).all(-1)
+    with torch.random.fork_rng(devices=[]):
+        observer = Observer(config or Config())
+    resolution, predicted = observer.sampler.resolution, predicted.detach()
+    cell = (samples.footholds / resolution).round() - (predicted / resolution).round()
+    own = (
+        observer.sampler.offsets.T if observer.located else grid_offsets(*(config or Config()).observation.patch_cells)
+    )
+    as_number = torch.tensor([1000.0, 1.0])
+    inside = torch.isin(cell.clamp(-400, 400) @ as_number, own @ as_number)
     row, slot = (samples.observed & (samples.step > 0)).nonzero(as_tuple=True)
     frame, robot, miss = samples.frame[row], samples.robot[row], 100 * (samples.footholds - predicted)[row, slot]
     columns = {
-        "robot": robot, "frame": frame, "step": samples.step[row, slot], "phase": data.phase[frame, robot],
-        "wait_s": samples.wait[row, slot] * STEP_DT, "error_cm": 100 * foothold_errors(predicted, samples)[row, slot],
-        "dx_cm": miss[:, 0], "dy_cm": miss[:, 1], "in_patch": inside[row, slot],
-    }  # fmt: skip
+        "robot": robot,
+        "frame": frame,
+        "step": samples.step[row, slot],
+        "phase": data.phase[frame, robot],
+        "wait_s": samples.wait[row, slot] * STEP_DT,
+        "error_cm": 100 * foothold_errors(predicted, samples)[row, slot],
+        "dx_cm": miss[:, 0],
+        "dy_cm": miss[:, 1],
+        "in_patch": inside[row, slot],
+    }
     table = pd.DataFrame({name: values.detach().numpy() for name, values in columns.items()})
     table = table.astype(dict.fromkeys(table.select_dtypes("float32"), float))
     if data.terrain:

@@ -22,10 +22,10 @@ from watchstep.evaluation.footholds import prediction_errors
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.learning.runs import Run, load
 from watchstep.settings import convert
-from watchstep.sim import require_host
-from watchstep.task.curriculum import Course
+from watchstep.sim import require_sim
+from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import benchmarks
-from watchstep.terrain.catalog import UNSEEN, make_tile, tile_rng
+from watchstep.terrain.catalog import has_met_unseen, make_tile, tile_rng
 from watchstep.terrain.height_map import HeightMap
 from watchstep.terrain.tile import MARGIN, Tile
 
@@ -42,11 +42,13 @@ class Round:
     sim: str
 
     def draw(self, name: str, terrains: int, low: list[float], high: list[float]) -> np.ndarray:
-        """Uniform numbers, a row per robot in the order of `Course.of`."""
+        """Uniform numbers, a row per robot in the order of `TileAssignment.of`."""
         return tile_rng(name, self.seed).uniform(low, high, (self.episodes * terrains, len(low)))
 
     def trials(self, tiles: Mapping[str, Tile], *settings: Any) -> Trials:
-        return Trials(Course.of({name: [tile] for name, tile in tiles.items()}, self.episodes * len(tiles)), *settings)
+        return Trials(
+            TileAssignment.of({name: [tile] for name, tile in tiles.items()}, self.episodes * len(tiles)), *settings
+        )
 
     def locomotion_trials(self) -> tuple[Trials, pd.DataFrame]:
         if self.own:
@@ -56,7 +58,7 @@ class Round:
             tiles = {name: benchmarks.locomotion_tile(name, self.seed) for name in groups}
         drawn = self.draw("locomotion", len(tiles), [-1.5, -1.5, -np.pi, -1, -0.5, 0], [1.5, 1.5, np.pi, 1, 0.5, 0])
         trials = self.trials(tiles, drawn[:, :3], drawn[:, 3:], LOCOMOTION_S)
-        labels = pd.DataFrame({"terrain": trials.course.names})
+        labels = pd.DataFrame({"terrain": trials.terrain.names})
         return trials, labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
 
 
@@ -137,8 +139,7 @@ def predicts_footholds(run: Run) -> bool:
 def summarise(suite: str, rows: pd.DataFrame, config: Config) -> dict[str, Any]:
     """The suite's scores for a run with these settings. One trained on any unseen terrain has no `ood` score."""
     summary = SUITES[suite].summarise(rows)
-    trained_on_unseen = any(kind.strip().lower() in UNSEEN for kind in config.terrain.kinds)
-    return scoring.without_group(summary, "ood") if trained_on_unseen else summary
+    return scoring.without_group(summary, "ood") if has_met_unseen(config.terrain) else summary
 
 
 def evaluate(
@@ -170,7 +171,7 @@ def evaluate(
     suite = str(suite).strip().lower()
     count, seed = episode_count(suite, episodes), convert("seed", seed, Seed)
     threads, chosen, run = convert("threads", threads, Threads), SUITES[suite], load(run)
-    require_host(sim := convert("sim", sim, Sim))
+    require_sim(sim := convert("sim", sim, Sim))
     if terrain and suite == "corridor":
         raise InputError("A terrain of your own works with the locomotion and footholds suites, not with corridor.")
     if suite == "footholds" and not predicts_footholds(run):

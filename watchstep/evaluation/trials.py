@@ -16,16 +16,17 @@ from watchstep.learning.networks import Network
 from watchstep.learning.runs import Run
 from watchstep.perception.dataset import FootholdData
 from watchstep.process import thread_count, torch_threads
-from watchstep.sim import open_host
-from watchstep.sim.host import Host
-from watchstep.task.curriculum import Course
+from watchstep.robot.symmetry import mirror_feet
+from watchstep.sim import open_env
+from watchstep.sim.env import Env
+from watchstep.task.curriculum import TileAssignment
 from watchstep.task.task import Task
 
 
 class Trials(NamedTuple):
     """N episodes to run."""
 
-    course: Course
+    terrain: TileAssignment
     start: np.ndarray  # [N, 3]: x, y and yaw
     command: np.ndarray  # [N, 3]
     seconds: float
@@ -44,58 +45,71 @@ class Motion(NamedTuple):
 def trial_config(config: Config, threads: int = 0, sim: str = "mujoco") -> Config:
     """The same for every run, whatever it was trained on: 29 joints, all collisions, 5 ms, nominal in every way."""
     calm = {key: 0 for key in config.flat() if key.startswith(("noise.", "randomisation."))}
-    return config.override(calm | {
-        "randomisation.friction": (1, 1), "randomisation.push_every_s": 3600,
-        "robot": {"body": "full", "substeps": 4},
-        "episode": {"length_s": 3600, "max_tilt": 0.7, "min_height": 0.25, "hole_depth": 0.6},
-        "threads": threads, "sim": sim, "device": "auto",
-    })  # fmt: skip
+    return config.override(
+        calm
+        | {
+            "randomisation.friction": (1, 1),
+            "randomisation.push_every_s": 3600,
+            "robot": {"body": "full", "substeps": 4},
+            "episode": {
+                "terminations": "default",
+                "length_s": 3600,
+                "max_tilt": 0.7,
+                "min_height": 0.25,
+                "hole_depth": 0.6,
+            },
+            "threads": threads,
+            "sim": sim,
+            "device": "auto",
+        }
+    )
 
 
 @contextmanager
-def playing(run: Run, config: Config, course: Course, seed: int = 0) -> Iterator[tuple[Host, Network]]:
+def playing(run: Run, config: Config, terrain: TileAssignment, seed: int = 0) -> Iterator[tuple[Env, Network]]:
     """An environment for the run's policy, without rewards or a critic, and the actor on its device."""
     device, threads = ranks.device(config.device) if config.sim == "isaac" else "cpu", thread_count(config.threads)
     policy = run.policy if device == "cpu" else copy.deepcopy(run.policy).to(device)
-    task = Task(config, policy.observer, course, seed, device)
+    task = Task(config, policy.observer, terrain, seed, device, training=False)
     with (
         torch.no_grad(),
         torch_threads(1 if policy.observer.view.encoder == "mlp" else threads),
-        open_host(task, threads, training=False) as env,
+        open_env(task, threads) as env,
     ):
         yield env, policy.actor
 
 
 def run_trials(run: Run, trials: Trials, threads: int = 0, record: bool = False, sim: str = "mujoco") -> Motion:
     """Run the episodes side by side. With `record`, keep the gait and the predicted footholds too."""
-    with playing(run, trial_config(run.config, threads, sim), trials.course) as (env, actor):
+    with playing(run, trial_config(run.config, threads, sim), trials.terrain) as (env, actor):
         task = env.task
-        start, live = task.age.new_tensor(trials.start), torch.ones_like(task.fell)
+        start, live = task.tick.new_tensor(trials.start), torch.ones_like(task.nobody)
         env.physics.place(live, task.standing(start[:, :2], start[:, 2]))
         task.commands.hold(command := start.new_tensor(trials.command))
         strayed = torch.zeros_like(command)
-        seen = env.observe()["policy"]
-        path, fell_at = [start[:, :2]], torch.full_like(task.age, torch.nan, dtype=torch.float64)
+        observed = env.observe()["policy"]
+        path, fell_at = [start[:, :2]], torch.full_like(task.episode_steps, torch.nan, dtype=torch.float64)
         frames, predicted = [], []
         for step in range(1, round(trials.seconds / STEP_DT) + 1):
             if record:  # every frame after an episode's end counts as a new episode, and so has no label
-                frames.append(task.footstep_frame() | {"first": (task.age == 0) | ~live})
-                predicted.append(task.seen.footholds)
-            actions = seen.new_zeros(env.num_envs, env.num_actions)
-            actions[live] = actor.mean(seen[live])
+                frames.append(task.footstep_frame() | {"first": (task.episode_steps == 0) | ~live})
+                predicted.append(mirror_feet(task.observation.centres, task.env.mirrored))
+            actions = observed.new_zeros(env.num_envs, env.num_actions)
+            actions[live] = actor.mean(observed[live])
             fell, left = env.advance(actions)
-            path.append(torch.where(live[:, None], task.now.state.base_pos_w[:, :2], path[-1]))
+            path.append(torch.where(live[:, None], task.state.base_pos_w[:, :2], path[-1]))
             fell_at[fell & live] = step * STEP_DT
             live = live & ~(fell | left | (path[-1][:, 0] >= trials.finish_x))
             if not live.any():
                 break
             env.physics.keep_awake(live)
             if run.policy.hold_course:  # as the exported file does
-                now = task.now
-                steered, strayed = run.policy.steer(command, now.lin_vel_b, now.state.ang_vel_b, now.gravity_b, strayed)
+                felt = task.env.base_lin_vel_b, task.env.base_ang_vel_b, task.env.gravity_b
+                steered, strayed = run.policy.steer(command, *felt, strayed)
                 task.commands.hold(steered)
-            seen = env.observe(moved=False)["policy"]
+            observed = env.observe(moved=False)["policy"]
     motion = Motion(torch.stack(path).double().numpy(force=True), fell_at.numpy(force=True))
     if not record:
         return motion
-    return motion._replace(data=FootholdData.from_frames(frames, "cpu"), predicted=torch.stack(predicted).cpu())
+    data = FootholdData.from_frames(frames, "cpu", layout=run.policy.observer.fpm_terms.layout)
+    return motion._replace(data=data, predicted=torch.stack(predicted).cpu())

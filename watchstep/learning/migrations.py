@@ -1,4 +1,4 @@
-"""Bringing a checkpoint of any released format up to the present one."""
+"""Bringing a checkpoint of any released format up to the present one, a version at a time."""
 
 from __future__ import annotations
 
@@ -6,38 +6,86 @@ from typing import Any
 
 import torch
 
+from watchstep.config import NEEDED_BY, STEP_DT, Config
 from watchstep.errors import InputError, check_format
+from watchstep.perception.dataset import default_layout, unmirrored
 
-FORMAT_VERSION = 3
-ADDED_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
-    2: {
-        "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
-        "rewards": {"pace": 0.0, "steep_speed": 0.0},
-        "noise": {"faulty_every": 0},
-        "observation": {"footing": False},
-        "ppo": {"settle_by": 0, "clip_value": True},
-    },
-    3: {"commands": {"pause": 0.0}, "rewards": {"restless": 0.0}},
-}
-"""What the settings that each version added must be, for an older run to stay what it was."""
-ADDED_BUFFERS = {2: "steepness", 3: "commands.pause_at"}
+FORMAT_VERSION = 4
 PROGRESS = ("iteration", "env_steps", "terrain_level")
+Checkpoint = dict[str, Any]
 
 
 class DamagedCheckpoint(InputError):
     """The file is there, but is not a checkpoint that can be read safely."""
 
 
-def upgrade(content: Any, source: object = "The checkpoint") -> dict[str, Any]:
+def upgrade(content: Any, source: object = "The checkpoint") -> Checkpoint:
     """Check what a checkpoint holds, and bring it up to this release's format, in place."""
     check_format(source, content.get("format_version") if isinstance(content, dict) else None, FORMAT_VERSION)
     if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
         raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
-    for version in range(content["format_version"] + 1, FORMAT_VERSION + 1):
-        for group, values in ADDED_SETTINGS[version].items():
-            content["config"][group] = content["config"].get(group, {}) | values
-        if "env" in content:
-            content["env"]["task"][ADDED_BUFFERS[version]] = torch.zeros_like(content["head_start"])
-            content.setdefault("frames", [])
+    try:
+        for step in (_to_version_2, _to_version_3, _to_version_4)[content["format_version"] - 1 :]:
+            step(content)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise DamagedCheckpoint(f"{source} is damaged: it lacks what its format has ({error}).") from None
     content["format_version"] = FORMAT_VERSION
     return content
+
+
+def _add(content: Checkpoint, settings: dict[str, dict[str, Any]], buffer: str) -> None:
+    """Give new settings the values with which the run stays what it was, and the task a new buffer."""
+    for group, values in settings.items():
+        content["config"][group] = content["config"].get(group, {}) | values
+    if "env" in content:
+        content["env"]["task"][buffer] = torch.zeros_like(content["head_start"])
+        content.setdefault("frames", [])
+
+
+def _to_version_2(content: Checkpoint) -> None:
+    settings: dict[str, dict[str, Any]] = {
+        "robot": {"actions": "joint", "pace": 0.0, "catch_speed": 0.0, "hold_course": 0.0, "legs_collide": False},
+        "rewards": {"pace": 0.0, "steep_speed": 0.0},
+        "noise": {"faulty_every": 0},
+        "observation": {"footing": False},
+        "ppo": {"settle_by": 0, "clip_value": True},
+    }
+    _add(content, settings, "steepness")
+
+
+def _to_version_3(content: Checkpoint) -> None:
+    _add(content, {"commands": {"pause": 0.0}, "rewards": {"restless": 0.0}}, "commands.pause_at")
+
+
+def _to_version_4(content: Checkpoint) -> None:
+    """The task's buffers have other names, and the foothold model reads the true left and right."""
+    settings = content["config"]
+    for needed, keys in NEEDED_BY.items():  # settings that had no effect are now refused
+        group, name = needed.split(".")
+        for key in () if settings[group][name] else keys:
+            settings[key.partition(".")[0]][key.partition(".")[2]] = 0.0
+    if settings["randomisation"]["max_delay"] < STEP_DT / settings["robot"]["substeps"] - 1e-9:
+        settings["randomisation"]["max_delay"] = 0.0
+    layout, fpm = default_layout(Config(**settings)), content.get("fpm_state_dict")
+    content |= {"earlier_steps": 0, "early_refit": False}
+    content["view_state_dict"] = {"fitted": fpm["head.weight"].any() if fpm else torch.tensor(False)}
+    if fpm and len(fpm["mean"]) < len(layout.order):  # the new input, whose step it is, gets no weight
+        for key, value in (("mean", 1.0), ("std", 1.0), ("body.0.weight", 0.0)):
+            fpm[key] = torch.nn.functional.pad(fpm[key], (0, 1), value=value)
+    if "env" not in content:
+        return
+    for frame in content["frames"]:
+        frame["inputs"] = unmirrored(frame["inputs"], frame["phase"], layout)
+    content["skipped_steps"] = content.pop("head_start")
+    count, old, physics = len(content["skipped_steps"]), content["env"]["task"], content["env"]["physics"]
+    names = {name: f"tracking.{name}" for name in ("steepness", "reach", "covered", "commanded")}
+    names |= {"age": "episode_steps", "smooth_error": "tracking.error", "senses.mapper.sizes": "events.map_faults"}
+    task = {"events.map_faults": torch.zeros(count, 14)} | dict.fromkeys(
+        ["history", "next_history"], torch.zeros(count, 0)
+    )
+    for key, value in old.items():
+        if "observer." not in key:
+            task[names.get(key, key).replace("disturbances.", "events.").replace("course.", "terrain.")] = value
+    content["env"]["task"] = task
+    if "sensors" in physics:  # MuJoCo's: keep the forces on the feet
+        physics["sensors"] = physics["sensors"][:, [1, 2, 3, 5, 6, 7]]

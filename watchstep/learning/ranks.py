@@ -1,4 +1,4 @@
-"""Several processes training one policy, as torchrun starts them. Alone, each function does the obvious thing."""
+"""The processes that train one policy together under torchrun. A process on its own is rank 0 of 1."""
 
 from __future__ import annotations
 
@@ -38,13 +38,19 @@ def threads(asked: int) -> int:
     return asked or max(thread_count(0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
+def backend() -> str:
+    """NCCL if each process of this machine has a GPU of its own, since it refuses two on one; otherwise gloo."""
+    own_gpus = torch.cuda.is_available() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if own_gpus else "gloo"
+
+
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the other processes for the block, if torchrun's variables say that there are any."""
     if int(os.environ.get("WORLD_SIZE", 1)) == count():
         yield
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group(backend())
     try:
         yield
     finally:

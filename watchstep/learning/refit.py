@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from watchstep.config import FpmConfig
+from watchstep.errors import TrainingError
 from watchstep.learning import ranks
 from watchstep.perception.dataset import FootholdData
 from watchstep.perception.fit import fit_fpm, foothold_errors
@@ -15,38 +16,53 @@ from watchstep.perception.model import FootholdModel
 
 log = logging.getLogger("watchstep")
 
+Frame = dict[str, Tensor]
 FRAMES_PER_STEP = 25
 MIN_TOUCHDOWNS = 100
 MIN_LABELLED_SHARE = 0.2
 
 
 class Refitter:
-    """Keeps only the frames just before each refit: those of the policy as it is then.
+    """Refits `fpm` in place every `refit_every` iterations, on the frames just before: those of the policy as it is.
 
     With several processes the first one records and fits, and the others take its weights.
+
+    Args:
+        fpm: the model, whose class and settings each fit has.
+        footstep_frame: returns what `FootholdData` keeps of the present moment.
     """
 
-    def __init__(self, fpm: FootholdModel, config: FpmConfig, robots: int, rollout_steps: int, seed: int) -> None:
-        self.fpm, self.config, self.rollout_steps, self.seed = fpm, config, rollout_steps, seed
-        self.frames: list[dict[str, Tensor]] = []
+    def __init__(
+        self, fpm: FootholdModel, footstep_frame: Callable[[], Frame], num_envs: int, rollout_steps: int, seed: int
+    ) -> None:
+        self.fpm, self.config, self.footstep_frame = fpm, fpm.config, footstep_frame
+        self.rollout_steps, self.seed = rollout_steps, seed
+        self.frames: list[Frame] = []
         # The last frames of a recording have no touchdown ahead, so record that much longer.
-        self.length = -(-config.samples // robots) + FRAMES_PER_STEP * fpm.horizon
+        self.length = -(-self.config.samples // num_envs) + FRAMES_PER_STEP * fpm.horizon
+        self.early = False  # whether the first refit comes as soon as there are frames enough
 
-    def wants_frame(self, iteration: int, step: int) -> bool:
-        """Whether to record the frame after `step` steps of the rollout that follows `iteration` updates."""
-        every = self.config.refit_every
-        return ranks.rank() == 0 and (every - iteration % every) * self.rollout_steps - step < self.length
+    def next_refit(self, iteration: int) -> int:
+        """The first iteration after `iteration` that ends with a refit."""
+        scheduled = (iteration // self.config.refit_every + 1) * self.config.refit_every
+        soonest = -(-self.length // self.rollout_steps)
+        return min(scheduled, soonest) if self.early and iteration < soonest else scheduled
+
+    def record(self, iteration: int, step: int) -> None:
+        """Keep the frame after `step` steps of the rollout that follows `iteration` updates, if a refit needs it."""
+        if ranks.rank() == 0 and (self.next_refit(iteration) - iteration) * self.rollout_steps - step < self.length:
+            self.frames.append(self.footstep_frame())
 
     def refit_if_due(self, iteration: int) -> dict[str, float]:
-        """Refit in place. Returns `refit` (1, or 0 if the old model was kept) and the held-out errors by step."""
-        if iteration % self.config.refit_every:
+        """Returns `refit` (1, or 0 if the old model was kept) and the held-out errors by step."""
+        if self.next_refit(iteration - 1) != iteration:
             return {}
-        report = self._refit(iteration) if ranks.rank() == 0 else {}
+        report = ranks.on_first(lambda: self._refit(iteration))
         ranks.share_weights(self.fpm)
         return report
 
     def _refit(self, iteration: int) -> dict[str, float]:
-        data, self.frames = FootholdData.from_frames(self.frames), []
+        data, self.frames = FootholdData.from_frames(self.frames, layout=self.fpm.layout), []
         samples, touchdowns = data.samples(self.fpm.horizon), int(data.touchdowns().sum())
         share = len(samples.inputs) / data.first.numel()
         if touchdowns < MIN_TOUCHDOWNS or share < MIN_LABELLED_SHARE or len(samples.episode.unique()) < 2:
@@ -60,6 +76,13 @@ class Refitter:
         train, held_out = samples.select(chosen[: self.config.samples]).split(seed=seed)
         fitted = fit_fpm(train, None, self.fpm.horizon, self.config, seed, self.fpm.feet)[0]
         self.fpm.load_state_dict(fitted.state_dict())
-        errors = 100 * foothold_errors(self.fpm(held_out.inputs), held_out)
+        with torch.no_grad():
+            predicted = self.fpm(held_out.inputs)
+            if not torch.allclose(predicted, fitted(held_out.inputs), atol=1e-5):
+                raise TrainingError(
+                    f"{type(fitted).__name__} learns something that is not in its state_dict, and so cannot be stored. "
+                    "Keep it in a parameter or a registered buffer."
+                )
+        errors = 100 * foothold_errors(predicted, held_out)
         steps = range(1, self.fpm.horizon + 1)
         return {"refit": 1} | {f"fpm_error_cm/step_{k}": errors[held_out.step == k].nanmean().item() for k in steps}

@@ -19,9 +19,10 @@ import torch
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.files import set_aside, write_atomically
+from watchstep.learning import user_parts
 from watchstep.learning.metrics import read_metrics
 from watchstep.learning.migrations import PROGRESS, DamagedCheckpoint, upgrade
-from watchstep.learning.networks import Policy
+from watchstep.learning.policy import Policy
 from watchstep.perception.model import FootholdModel
 from watchstep.terrain.catalog import difficulty_of
 
@@ -29,7 +30,8 @@ PRETRAINED = Path(__file__).parents[1] / "pretrained"
 KEEP_CHECKPOINTS = 3
 MAX_BYTES = 4 << 30
 MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
-POLICY_KEYS = ("format_version", "config", *PROGRESS, "actor_state_dict", "fpm_state_dict")
+NETWORKS = ("actor_state_dict", "fpm_state_dict", "view_state_dict")
+POLICY_KEYS = ("format_version", "config", "user_parts", "earlier_steps", *PROGRESS, *NETWORKS)
 
 
 def folder_of(run: str | Path) -> Path:
@@ -71,7 +73,7 @@ def newest_checkpoint(folder: Path) -> Path | None:
 def _check_one_run(path: Path, content: dict[str, Any], earlier: Iterable[Path]) -> None:
     """Refuse a checkpoint that has other settings than an earlier one, and lies past the end of that one's run."""
     for other in filter(_is_ours, earlier):
-        before, after = (Config().override(saved["config"]) for saved in (read_checkpoint(other), content))
+        before, after = (Config(**saved["config"]) for saved in (read_checkpoint(other), content))
         if content["env_steps"] >= before.steps + before.steps_per_iteration and changed_settings(before, after):
             raise DamagedCheckpoint(f"{path} and {other.name} belong to different runs. Move one of them away.")
 
@@ -128,7 +130,7 @@ def check_resumable(
     """Refuse to continue a run with other settings than it has."""
     if "env" not in saved:
         raise InputError(f"{where} holds a published policy, without the state that --resume needs.")
-    for key, (before, after) in changed_settings(Config().override(saved["config"]), config).items():
+    for key, (before, after) in changed_settings(Config(**saved["config"]), config).items():
         if key not in also_free:
             raise InputError(
                 f"{where} has {key} = {before}, and cannot resume with {after}. "
@@ -220,12 +222,12 @@ def inspect(run: str | Path) -> tuple[RunInfo, dict[str, Any]]:
     weights = checksum(_stored_weights(content))  # before any migration, which may reorder them
     content = upgrade(content, path)
     iteration, env_steps, level = (content[key] for key in PROGRESS)
-    config = Config().override(content["config"])
+    config = Config(**content["config"])
     return RunInfo(path, config, iteration, env_steps, level, weights_checksum=weights), content
 
 
 def _stored_weights(content: Any) -> list[torch.Tensor]:
-    networks = [content.get(key) for key in ("actor_state_dict", "fpm_state_dict")] if isinstance(content, dict) else []
+    networks = [content.get(key) for key in NETWORKS] if isinstance(content, dict) else []
     values = [value for network in networks if isinstance(network, dict) for value in network.values()]
     return list(filter(torch.is_tensor, values))
 
@@ -235,12 +237,12 @@ def load(run: str | Path | Run = "pretrained") -> Run:
     if isinstance(run, Run):
         return run
     info, content = inspect(run)
+    user_parts.require(content, f"The run {run}")
     with torch.random.fork_rng(devices=[]):
         policy = Policy(info.config)
     try:
-        policy.actor.load_state_dict(content["actor_state_dict"])
-        if policy.observer.view.fpm is not None:
-            policy.observer.view.fpm.load_state_dict(content["fpm_state_dict"])
+        policy.load_weights(content)
     except (KeyError, RuntimeError, TypeError):
-        raise DamagedCheckpoint(f"{run} does not hold the networks that its settings describe.") from None
+        hint = " Your method or foothold model may have changed since." if content.get("user_parts") else ""
+        raise DamagedCheckpoint(f"{run} does not hold the networks that its settings describe.{hint}") from None
     return Run(**vars(info), policy=policy.requires_grad_(False).eval())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,11 @@ HOLE_DEPTH = 0.65
 HOLE, UNKNOWN, OFF_MAP = 0.3, -0.3, -0.15
 PAPER_UNKNOWN = 1.25
 CHANNELS = {"foot": 2, "base": 1}
+
+
+def encode(patches: Patches, encoding: str, foot_height: Callable[[], Tensor]) -> Tensor:
+    """Apply the encoding that `observation.encoding` names."""
+    return from_base(patches) if encoding == "base" else from_foot(patches, foot_height())
 
 
 def from_foot(patches: Patches, foot_height: Tensor) -> Tensor:

@@ -21,30 +21,30 @@ from torch import Tensor
 from watchstep.config import FpmConfig
 from watchstep.errors import InputError, TrainingError
 from watchstep.perception.dataset import Samples
-from watchstep.perception.labels import slot_count
-from watchstep.perception.model import FootholdModel
+from watchstep.perception.model import FootholdModel, model_class
 from watchstep.process import deferred_interrupt, torch_threads
 
 
 def fit_fpm(
-    train: Samples, held_out: Samples | None = None, horizon: int = 2, config: FpmConfig | None = None,
-    seed: int = 0, feet: int = 2,
-) -> tuple[FootholdModel, pd.DataFrame]:  # fmt: skip
-    """Fit a new model from scratch.
+    train: Samples,
+    held_out: Samples | None = None,
+    horizon: int = 2,
+    config: FpmConfig | None = None,
+    seed: int = 0,
+    feet: int = 2,
+) -> tuple[FootholdModel, pd.DataFrame]:
+    """Fit a new model from scratch, of the class that `config.class_name` names.
 
     Returns it with its learning curves: a row for each epoch and split, holding `loss` and `error_cm`. Without
     `held_out` samples no curves are computed.
     """
     if len(train.inputs) < 2:
         raise InputError("There are too few steps to fit on. Record more walking.")
-    if train.footholds.shape[1] != slot_count(horizon, feet):
-        raise InputError(f"These samples were not labelled for horizon {horizon}; use data.samples({horizon}).")
     gc.collect()  # Lightning leaves each fit's samples in cycles, which would pile up over a long run
     device = train.inputs.device
     with _undisturbed(), torch_threads(1), deferred_interrupt() as interrupt:  # too small a network for more
         torch.default_generator.manual_seed(seed)
-        model = FootholdModel(train.inputs.shape[1], horizon, feet, config).to(device)
-        model.standardise(train.inputs)
+        model = model_class(config).for_samples(train, horizon, feet, config)
         curves = _Curves({"train": train, "held out": held_out} if held_out else {}, interrupt)
         trainer = pl.Trainer(
             accelerator=device.type,
@@ -98,11 +98,13 @@ class _Curves(pl.Callback):
     @torch.no_grad()
     def on_train_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         trainer.should_stop = self.interrupt.is_set()
+        model.eval()
         for name, samples in self.splits.items():
             predicted = torch.cat([model(rows) for rows in samples.inputs.split(2048)])  # small enough for the cache
             loss = model.loss_of(predicted, samples.footholds, samples.observed).item()
             error = 100 * foothold_errors(predicted, samples).nanmean().item()
             self.rows.append({"epoch": trainer.current_epoch + 1, "split": name, "loss": loss, "error_cm": error})
+        model.train()
 
 
 @contextmanager

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from watchstep.perception.encoding import HOLE_DEPTH
-from watchstep.perception.proprioception import Body
 from watchstep.perception.sampler import grid_offsets
+from watchstep.robot import symmetry
 
 SEARCH = (17, 9)
 SOLE_ALONG, SOLE_ACROSS = [3, 5, 5, 5, 3], [2, 3, 2]
 """The weights of the cells under a sole."""
 STEPS_PER_METRE = 256
-MIRROR_SIGNS = [1, -1, 1, -1, 1, 1, 1, 1, 1]
+MIRROR = symmetry.pairs(2, symmetry.signs(1, -1, 1, -1, 1, 1, 1, 1, 1))
 
 
 class Footing(nn.Module):
@@ -50,14 +50,15 @@ class Footing(nn.Module):
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
 
-    def forward(self, heights: Tensor, predicted: Tensor, body: Body) -> Tensor:
-        """`heights` [N, K, P] are of `SEARCH` cells, and `predicted` [N, K, 2] is from their middle. Returns [N, 9 K].
+    def forward(self, heights: Tensor, predicted: Tensor, foot_height: Tensor, command: Tensor) -> Tensor:
+        """The footing [N, 9 K] in `heights` [N, K, P] of `SEARCH` cells, for footholds `predicted` [N, K, 2] from
+        their middle. `foot_height` [N] is the lower sole's, over the base.
 
         Inside, the N K patches are the last axis, and masks are floats: both are several times as fast.
         """
         # In whole steps the sums are exact, so that torch and onnxruntime choose the same spot.
-        robots, feet = heights.shape[:2]
-        foot = (body.lower_foot_height() * STEPS_PER_METRE)[:, None].expand(-1, feet).flatten()
+        envs, feet = heights.shape[:2]
+        foot = (foot_height * STEPS_PER_METRE)[:, None].expand(-1, feet).flatten()
         level, limit = foot.round(), round(HOLE_DEPTH * STEPS_PER_METRE)
         steps = (heights * STEPS_PER_METRE).flatten(0, 1).round_().sub_(level[:, None])
         solid, holes = steps.clone().ge_(-limit), self._under(steps.clone().lt_(-limit))
@@ -69,12 +70,12 @@ class Footing(nn.Module):
         cost.add_(height.abs().sub_(0.4).clamp_(min=0), alpha=5)
         cost.add_(variance.add_(0.02**2).sqrt_().mul_(25).sub_(0.5).clamp_(max=2))  # 2 cm of spread may be noise
         score = (cost + self.nearness).sub_(self.pull @ predicted.flatten(0, 1).T)
-        direction = nn.functional.normalize(body.command[:, None, :2], dim=2).expand(-1, feet, -1).flatten(0, 1)
+        direction = nn.functional.normalize(command[:, None, :2], dim=2).expand(-1, feet, -1).flatten(0, 1)
         not_short = (self.spots @ direction.T).lt_(-0.01).mul_(10).add_(score)
         best = torch.stack([self._least(score), self._least(not_short)])
         offsets = self.spots.index_select(0, best.T.flatten()).reshape(-1, 4)
         costs = torch.cat([cost.gather(0, best), cost[self.spots.shape[0] // 2, None]])
-        return torch.cat([8 * offsets, 5 * height.gather(0, best).T, 0.5 * costs.T], dim=1).reshape(robots, -1)
+        return torch.cat([8 * offsets, 5 * height.gather(0, best).T, 0.5 * costs.T], dim=1).reshape(envs, -1)
 
     def _under(self, cells: Tensor) -> Tensor:
         """For each spot, the weighted sum [spots, M] of the cells [M, P] under a sole there."""

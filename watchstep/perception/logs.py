@@ -189,8 +189,7 @@ def _velocities(walk: Log) -> Log:
 
 def _frames(log: Log, episode_length: int) -> dict[str, np.ndarray]:
     turn = Rotation.from_quat(log["base_quat"], scalar_first=True)
-    position, joint_pos = log["base_pos"], log["joint_pos"]
-    lin_vel, ang_vel, joint_vel = log["base_lin_vel"], log["base_ang_vel"], log["joint_vel"]
+    position, lin_vel = log["base_pos"], log["base_lin_vel"]
     feet = plausibility.feet_in_world(log, log["base_quat"])
     # Noise in the base's pose moves both feet alike, so it is their motion against each other that tells a swing.
     foot_velocity = savgol_filter(feet, 7, 1, deriv=1, delta=STEP_DT, axis=0)
@@ -198,11 +197,17 @@ def _frames(log: Log, episode_length: int) -> dict[str, np.ndarray]:
     still = (apart < STILL) | (speed < speed[:, ::-1])
     cos, sin = heading(turn.as_quat(scalar_first=True))
     velocity_w = turn.apply(lin_vel)
-    relative = joint_pos - g1.MOTORS["paper"].default_pos[: joint_pos.shape[1]]
-    inputs = [lin_vel, 0.2 * ang_vel, turn.inv().apply([0, 0, -1]), log["command"], relative, 0.05 * joint_vel]
+    sensors = {
+        "base_lin_vel_b": lin_vel,
+        "base_ang_vel_b": log["base_ang_vel"],
+        "gravity_b": turn.inv().apply([0, 0, -1]),
+        "command": log["command"],
+        "joint_pos": log["joint_pos"],
+        "joint_vel": log["joint_vel"],
+    }
     frame = round(log["time"][0, 0] / STEP_DT) + np.arange(len(feet))
     return {
-        "inputs": np.hstack(inputs),
+        **{f"sensors.{name}": values for name, values in sensors.items()},
         "base_pos": position,
         "heading": np.column_stack([cos, sin]),
         "velocity": np.column_stack(rotate(velocity_w[:, 0], velocity_w[:, 1], cos, -sin)),

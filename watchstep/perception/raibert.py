@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from watchstep.perception.model import NOMINAL_STANCE
-from watchstep.robot.drive import SWING
+from watchstep.robot.gait_clock import SWING
 
 NOMINAL_PERIOD = 0.8
 FEEDBACK_GAIN = 0.03

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -11,22 +10,65 @@ import torch
 from torch import Tensor, nn
 
 from watchstep.config import Config
-from watchstep.errors import unknown
-from watchstep.perception.model import FootholdModel
-from watchstep.perception.proprioception import Body
+from watchstep.errors import InputError
+from watchstep.perception.groups import ObservationGroup, check_stateless
+from watchstep.perception.model import NOMINAL_STANCE, FootholdModel, model_class
 from watchstep.perception.raibert import raibert_footholds
 from watchstep.perception.sampler import grid_offsets
+from watchstep.perception.sensors import Sensors
+from watchstep.registry import METHODS
+from watchstep.robot import symmetry
 
 Encoder = Literal["mlp", "cnn", "attention", "glad"]
 PAPER_MAP = (33, 21)
 RINGS = {0.08: 6, 0.16: 8, 0.26: 10, 0.36: 12, 0.48: 16}
 
 
+def mirrored_command(sensors: Sensors) -> Tensor:
+    """The command [N, 3] as the actor sees it: in the mirror, where the gait clock says so."""
+    return torch.cat([sensors.command[:, :1], sensors.command[:, 1:] * symmetry.side(sensors.mirrored)[:, None]], dim=1)
+
+
+class Body:
+    """The robot as a view sees it. In the gait clock's second half, all but `sensors` and `fpm_inputs` is mirrored."""
+
+    def __init__(self, sensors: Sensors, fpm_inputs: Tensor, mirror: symmetry.Mirror) -> None:
+        self.sensors, self.fpm_inputs, self._mirror = sensors, fpm_inputs, mirror
+
+    @property
+    def state(self) -> Tensor:
+        """The values [N, inputs] of the terms in `observation.fpm`, with their histories."""
+        return self._mirror(self.fpm_inputs, self.sensors.mirrored)
+
+    @property
+    def command(self) -> Tensor:
+        """The commanded vx, vy and yaw rate [N, 3]."""
+        return mirrored_command(self.sensors)
+
+    @property
+    def phase(self) -> Tensor:
+        """The gait clock's phase [N], in [0, 0.5)."""
+        return self.sensors.step_phase
+
+    def feet_h(self) -> Tensor:
+        """The xy [N, 2, 2] of the feet in the heading frame."""
+        return self.mirror(self.sensors.level(self.sensors.feet_pos_b))
+
+    def velocity_h(self) -> Tensor:
+        """The base's velocity [N, 2] in the heading frame."""
+        return self.mirror(self.sensors.level(self.sensors.base_lin_vel_b[:, None]))[:, 0]
+
+    def mirror(self, points_h: Tensor) -> Tensor:
+        """Bring points [N, K, 2] from the true left and right into this body's."""
+        return symmetry.mirror_feet(points_h, self.sensors.mirrored)
+
+
 class View(nn.Module):
     """A method. The actor sees the cells at `offsets` around each of the points that `centres` returns.
 
     To add one, subclass this and enter it in `METHODS`. Work only from `body`: where the gait clock mirrors the
-    robot, it is mirrored already. Use torch operations that ONNX can export.
+    robot, it is mirrored already. Use torch operations that ONNX can export, and keep no state. Weights are stored
+    with the run, but are not trained.
     """
 
     count = 2
@@ -34,11 +76,13 @@ class View(nn.Module):
     anticipates = True
     """Whether two patches lie where the feet are expected to land, so that the footing there is worth a look."""
     fpm: FootholdModel | None
+    fitted: Tensor
 
     def __init__(self, config: Config, inputs: int, encoder: Encoder = "mlp") -> None:
         super().__init__()
         self.config, self.encoder, self.fpm = config, encoder, None
         self.shape: tuple[int, int] = config.observation.patch_cells
+        self.register_buffer("fitted", torch.tensor(False))  # whether `fpm` has been fitted yet
 
     def offsets(self) -> Tensor:
         """The pattern [P, 2] of a patch, in whole cells."""
@@ -52,13 +96,16 @@ class View(nn.Module):
 class Footholds(View):
     """The paper's method: a patch at each foot's last predicted touchdown within the horizon."""
 
+    stance: Tensor
+
     def __init__(self, config: Config, inputs: int, encoder: Encoder = "mlp", horizon: int = 2) -> None:
         super().__init__(config, inputs, encoder)
-        self.fpm = FootholdModel(inputs, horizon, config=config.fpm).fix().requires_grad_(False)
+        self.fpm = model_class(config.fpm)(inputs, horizon, config=config.fpm).fix().requires_grad_(False).eval()
+        self.register_buffer("stance", torch.tensor(NOMINAL_STANCE).repeat(self.fpm.slots // 2, 1), persistent=False)
 
     def centres(self, body: Body) -> Tensor:
         assert self.fpm is not None
-        return self.fpm(body.state)
+        return torch.where(self.fitted, body.mirror(self.fpm(body.fpm_inputs)), self.stance)
 
 
 class Raibert(View):
@@ -103,24 +150,49 @@ class Blind(WholeMap):
     count = 0
 
 
-METHODS: dict[str, Callable[[Config, int], View]] = {
-    "fpm": Footholds,
-    "fpm1": partial(Footholds, horizon=1),
-    "fpm3": partial(Footholds, horizon=3),
-    "fpm-cnn": partial(Footholds, encoder="cnn"),
-    "fpm1-cnn": partial(Footholds, encoder="cnn", horizon=1),
-    "hm": WholeMap,
-    "hm-cnn": partial(WholeMap, encoder="cnn"),
-    "wild": Rings,
-    "naive": Raibert,
-    "ame2": partial(WholeMap, encoder="attention"),
-    "glad": partial(WholeMap, encoder="glad"),
-    "blind": Blind,
-}
-"""The registry. Add an entry to train a method of your own by name."""
+METHODS.update(
+    {
+        "fpm": Footholds,
+        "fpm1": partial(Footholds, horizon=1),
+        "fpm3": partial(Footholds, horizon=3),
+        "fpm-cnn": partial(Footholds, encoder="cnn"),
+        "fpm1-cnn": partial(Footholds, encoder="cnn", horizon=1),
+        "hm": WholeMap,
+        "hm-cnn": partial(WholeMap, encoder="cnn"),
+        "wild": Rings,
+        "naive": Raibert,
+        "ame2": partial(WholeMap, encoder="attention"),
+        "glad": partial(WholeMap, encoder="glad"),
+        "blind": Blind,
+    }
+)
 
 
-def method(name: str) -> Callable[[Config, int], View]:
-    if name not in METHODS:
-        raise unknown("perception", name, METHODS)
-    return METHODS[name]
+def build(config: Config, inputs: ObservationGroup) -> View:
+    """The view that `config.perception` names. One with a user's code in it is tried first, on random sensors."""
+    view = METHODS.find(config.perception)(config, inputs.size)
+    if view.fpm is not None:
+        view.fpm.name_inputs(inputs.layout)
+    if not (METHODS.source(METHODS.spelling(config.perception)) or config.fpm.class_name):
+        return view
+
+    def centres(sensors: Sensors) -> Tensor:
+        values = inputs(sensors, torch.zeros(sensors.num_envs, inputs.history_size))[0]
+        points = view.centres(Body(sensors, values, inputs.mirror))
+        shapes = [points.shape, *([view.fpm(values).shape] if view.fpm is not None else [])]
+        for shape in shapes:
+            if len(shape) != 3 or shape[::2] != (sensors.num_envs, 2) or shape[1] < view.count:
+                raise InputError(f"it must give points [envs, {view.count} or more, 2]; got {list(shape)}.")
+        return torch.cat([points, view.fpm(values)], dim=1) if view.fpm is not None else points
+
+    try:
+        if trainable := [name for name, weight in view.named_parameters() if weight.requires_grad]:
+            raise InputError(
+                f"nothing would train its weight `{trainable[0]}`. To learn where to look, subclass FootholdModel; to "
+                "keep the weights as they are, call requires_grad_(False) on them."
+            )
+        check_stateless(centres, config)
+    except InputError as error:
+        model = f", with {config.fpm.class_name}," if config.fpm.class_name and view.fpm is not None else ""
+        raise InputError(f"The method {config.perception!r}{model} cannot be used: {error}") from None
+    return view

@@ -53,10 +53,6 @@ JOINTS, LEG_JOINTS, WAIST, ARMS = 29, 12, slice(12, 15), slice(15, 29)
 SOLE = (0.037, 0.0, -0.035)
 """The middle of the sole, in the ankle roll link. This point is the position of a foot."""
 
-MIRROR_ORDER = [*range(6, 12), *range(6), 12, 13, 14, *range(22, 29), *range(15, 22)]
-MIRROR_SIGN = np.array([1.0 if link.axis[1] else -1.0 for link in LINKS[1:]])
-"""`q[MIRROR_ORDER] * MIRROR_SIGN` is the pose `q` with left and right exchanged."""
-
 
 def _per_joint(leg: list[float], waist: list[float], arm: list[float]) -> np.ndarray:
     return np.array(leg * 2 + waist + arm * 2, dtype=float)

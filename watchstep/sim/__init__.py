@@ -1,4 +1,4 @@
-"""The two hosts, which step physics and call the task's phases. Each is imported only when it is asked for."""
+"""The two environments, which step physics and call the task's phases. Each is imported only when it is asked for."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from watchstep.errors import InputError
 
 if TYPE_CHECKING:
-    from watchstep.sim.host import Host
+    from watchstep.sim.env import Env
     from watchstep.task.task import Task
 
 
-def require_host(sim: str) -> None:
+def require_sim(sim: str) -> None:
     if sim == "isaac" and not all(map(importlib.util.find_spec, ("isaaclab", "mujoco_usd_converter"))):
         raise InputError(
             "Isaac Lab is not installed. It needs Python 3.12 and about 8 GB. In watchstep's folder, run "
@@ -20,13 +20,13 @@ def require_host(sim: str) -> None:
         )
 
 
-def open_host(task: Task, threads: int = 1, training: bool = True) -> Host:
-    """Put `task` on the host that its config names. Outside training there are no rewards and no critic."""
-    require_host(task.config.sim)
+def open_env(task: Task, threads: int = 1) -> Env:
+    """Put `task` on the simulator that its config names."""
+    require_sim(task.config.sim)
     if task.config.sim == "isaac":
-        from watchstep.sim.isaac.env import IsaacHost
+        from watchstep.sim.isaac.env import IsaacEnv
 
-        return IsaacHost.of(task, training)
-    from watchstep.sim.mujoco.env import MujocoHost
+        return IsaacEnv.of(task)
+    from watchstep.sim.mujoco.env import MujocoEnv
 
-    return MujocoHost(task, threads, training)
+    return MujocoEnv(task, threads)

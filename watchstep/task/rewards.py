@@ -2,186 +2,234 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from watchstep.config import STEP_DT
+from watchstep.config import STEP_DT, Config, RewardConfig
+from watchstep.errors import InputError
 from watchstep.frames import rotate
+from watchstep.registry import REWARDS as TERMS
 from watchstep.robot import g1
+from watchstep.task.state import EnvState
 
-if TYPE_CHECKING:
-    from watchstep.task.task import Task
+Term = Callable[[EnvState], Tensor]
+FALL_PENALTIES = ("termination", "fall_cost")
+"""These are added after `rewards.floor_at_zero`, which would take them away."""
 
-TERMS: dict[str, Callable[[Task], Tensor]] = {}
 
-
-def term(function: Callable[[Task], Tensor]) -> Callable[[Task], Tensor]:
-    TERMS[function.__name__] = function
+def reward_term(function: Term) -> Term:
+    """Register `f(env) -> [env.num_envs]`. Its weight is `rewards.<f's name>`, 0 by default, and is per second."""
+    name = function.__name__
+    if function.__module__ != __name__ and (name in RewardConfig.model_fields or hasattr(RewardConfig, name)):
+        raise InputError(f"rewards.{name} is ours. Give your term another name; to replace ours, set its weight to 0.")
+    TERMS.define(name, function, function.__module__)
     return function
 
 
-@term
-def track_velocity(task: Task) -> Tensor:
-    error = (task.goal - task.now.velocity_h).square().sum(1)
-    return (-error / task.config.rewards.velocity_width).exp()
+def weights(config: Config) -> dict[str, float]:
+    """The weight of each term that a run uses."""
+    named = {TERMS.spelling(name): weight for name, weight in config.rewards.weights().items()}
+    return named | ({"fall_cost": -config.ppo.fall_cost / STEP_DT} if config.ppo.fall_cost else {})
 
 
-@term
-def track_yaw_rate(task: Task) -> Tensor:
-    error = (task.command[:, 2] - task.now.state.ang_vel_b[:, 2]).square()
-    return (-error / task.config.rewards.yaw_rate_width).exp()
+@reward_term
+def track_velocity(env: EnvState) -> Tensor:
+    """A Gaussian of the error in the horizontal velocity."""
+    error = (env.target_velocity_h - env.base_lin_vel_h).square().sum(1)
+    return (-error / env.config.rewards.velocity_width).exp()
 
 
-@term
-def progress(task: Task) -> Tensor:
+@reward_term
+def track_yaw_rate(env: EnvState) -> Tensor:
+    """A Gaussian of the error in the yaw rate."""
+    error = (env.command[:, 2] - env.base_ang_vel_b[:, 2]).square()
+    return (-error / env.config.rewards.yaw_rate_width).exp()
+
+
+@reward_term
+def progress(env: EnvState) -> Tensor:
     """1 when the smoothed speed along the command is as asked, 0 at rest. Without this, marching on the spot pays."""
-    asked = task.goal.square().sum(1)
-    excess = (task.smooth_error[:, :2] * task.goal).sum(1) / asked.clamp(min=0.01)
-    creep = task.smooth_error[:, :2].norm(dim=1) / 0.5
+    asked = env.target_velocity_h.square().sum(1)
+    excess = (env.tracking_error[:, :2] * env.target_velocity_h).sum(1) / asked.clamp(min=0.01)
+    creep = env.tracking_error[:, :2].norm(dim=1) / 0.5
     return 1 - torch.where(asked < 0.01, creep, excess.abs()).clamp(max=2)
 
 
-@term
-def turning(task: Task) -> Tensor:
-    """Smoothed yaw rate. The pelvis swings with every step, which hides a slow drift from `track_yaw_rate`."""
-    return 0.5 - task.smooth_error[:, 2].abs().clamp(max=1)
+@reward_term
+def turning(env: EnvState) -> Tensor:
+    """0.5 less the smoothed error in yaw rate. The pelvis's swing hides a slow drift from `track_yaw_rate`."""
+    return 0.5 - env.tracking_error[:, 2].abs().clamp(max=1)
 
 
-@term
-def stand_pose(task: Task) -> Tensor:
-    return (-task.deviation.abs().sum(1) / 2).exp() * ~task.moving
+@reward_term
+def stand_pose(env: EnvState) -> Tensor:
+    """Nearness to the default pose, while the command is to stand."""
+    return (-_deviation(env).abs().sum(1) / 2).exp() * ~env.moving
 
 
-@term
-def restless(task: Task) -> Tensor:
+@reward_term
+def restless(env: EnvState) -> Tensor:
     """1 while it takes a step though told to stand."""
-    return ((task.tick % task.drive.half_period > 0) & ~task.moving).float()
+    return ((env.step_phase > 0) & ~env.moving).float()
 
 
-@term
-def upright(task: Task) -> Tensor:
-    return (-((task.now.pelvis_height - 0.72) / 0.06).square()).exp()
+@reward_term
+def upright(env: EnvState) -> Tensor:
+    """A Gaussian of the base's height over the lower foot, around 0.72 m."""
+    return (-((env.base_height - 0.72) / 0.06).square()).exp()
 
 
-@term
-def gait(task: Task) -> Tensor:
+@reward_term
+def gait(env: EnvState) -> Tensor:
     """+1 when both feet are up or down as the clock says, -1 when neither is."""
-    return (task.now.contact != (task.swing > 0)).sum(1) - 1.0
+    return (env.foot_contact != (env.swing_phase > 0)).sum(1) - 1.0
 
 
-@term
-def clearance(task: Task) -> Tensor:
-    """The swinging sole's height over the ground under it and, early in the swing, 14 cm ahead; 7 cm is enough."""
-    now = task.now
-    direction = torch.nn.functional.normalize(task.command[:, :2], dim=1)
-    dx, dy = rotate(direction[:, 0], direction[:, 1], now.cos, now.sin)
-    x, y, z = now.soles_w.unbind(-1)
-    ahead = z - now.ground(x + 0.14 * dx[:, None, None], y + 0.14 * dy[:, None, None])
-    gap = torch.where(task.swing[..., None] < 0.6, torch.minimum(now.sole_gap, ahead), now.sole_gap).amin(-1)
-    return ((gap / 0.07).clamp(0, 1) * (math.pi * task.swing).sin()).sum(1)
+@reward_term
+def clearance(env: EnvState) -> Tensor:
+    """The swinging sole's height over the terrain under it and, early in the swing, 14 cm ahead; 7 cm is enough."""
+    direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
+    dx, dy = rotate(direction[:, 0], direction[:, 1], *env.heading)
+    x, y, z = env.soles_pos_w.unbind(-1)
+    ahead = z - env.terrain_height(x + 0.14 * dx[:, None, None], y + 0.14 * dy[:, None, None])
+    early = env.swing_phase[..., None] < 0.6
+    height = torch.where(early, torch.minimum(env.sole_clearance, ahead), env.sole_clearance).amin(-1)
+    return ((height / 0.07).clamp(0, 1) * (math.pi * env.swing_phase).sin()).sum(1)
 
 
-@term
-def tilt(task: Task) -> Tensor:
-    return task.now.gravity_b[:, :2].square().sum(1)
+@reward_term
+def tilt(env: EnvState) -> Tensor:
+    """The squared sine of the base's tilt."""
+    return env.gravity_b[:, :2].square().sum(1)
 
 
-@term
-def roll_pitch_rate(task: Task) -> Tensor:
-    return task.now.state.ang_vel_b[:, :2].square().sum(1)
+@reward_term
+def roll_pitch_rate(env: EnvState) -> Tensor:
+    """The base's squared rates of roll and pitch."""
+    return env.base_ang_vel_b[:, :2].square().sum(1)
 
 
-@term
-def vertical_velocity(task: Task) -> Tensor:
-    return task.now.lin_vel_b[:, 2].square()
+@reward_term
+def vertical_velocity(env: EnvState) -> Tensor:
+    """The base's squared velocity along its own z axis."""
+    return env.base_lin_vel_b[:, 2].square()
 
 
-@term
-def crouch(task: Task) -> Tensor:
-    return (0.7 - task.now.pelvis_height).clamp(min=0).square()
+@reward_term
+def crouch(env: EnvState) -> Tensor:
+    """The square of how far the base is under 0.7 m over the lower foot."""
+    return (0.7 - env.base_height).clamp(min=0).square()
 
 
-def _hip_roll_and_yaw(task: Task) -> Tensor:
-    return task.deviation[:, : g1.LEG_JOINTS].unflatten(1, (2, 6))[..., 1:3]
+@reward_term
+def hip_twist(env: EnvState) -> Tensor:
+    """The squared roll and yaw of the hips."""
+    return _hip_roll_and_yaw(env).square().sum((1, 2))
 
 
-@term
-def hip_twist(task: Task) -> Tensor:
-    return _hip_roll_and_yaw(task).square().sum((1, 2))
+@reward_term
+def hip_deviation(env: EnvState) -> Tensor:
+    """The absolute roll and yaw of the hips."""
+    return _hip_roll_and_yaw(env).abs().sum((1, 2))
 
 
-@term
-def hip_deviation(task: Task) -> Tensor:
-    return _hip_roll_and_yaw(task).abs().sum((1, 2))
+@reward_term
+def waist_deviation(env: EnvState) -> Tensor:
+    """The waist's absolute distance from the default pose."""
+    return _deviation(env)[:, g1.WAIST].abs().sum(1)
 
 
-@term
-def waist_deviation(task: Task) -> Tensor:
-    return task.deviation[:, g1.WAIST].abs().sum(1)
+@reward_term
+def arm_deviation(env: EnvState) -> Tensor:
+    """The arms' absolute distance from the default pose."""
+    return _deviation(env)[:, g1.ARMS].abs().sum(1)
 
 
-@term
-def arm_deviation(task: Task) -> Tensor:
-    return task.deviation[:, g1.ARMS].abs().sum(1)
+@reward_term
+def action_rate(env: EnvState) -> Tensor:
+    """The squared change of the action in one step."""
+    return (env.last_action - env.previous_action).square().sum(1)
 
 
-@term
-def action_rate(task: Task) -> Tensor:
-    return (task.action - task.previous_action).square().sum(1)
+@reward_term
+def pace(env: EnvState) -> Tensor:
+    """The square of the action that hurries or slows the gait clock."""
+    return env.pace_action.square()
 
 
-@term
-def pace(task: Task) -> Tensor:
-    return task.haste.square()
-
-
-@term
-def torque(task: Task) -> Tensor:
-    stiffness, damping, limit = task.motor_constants
-    state = task.now.state
-    asked = stiffness * (task.targets - state.joint_pos) - damping * state.joint_vel
+@reward_term
+def torque(env: EnvState) -> Tensor:
+    """The squared torques that the nominal motors give for the present targets."""
+    stiffness, damping, limit = motor_constants(env.config.robot.motors, env.joint_pos.device)
+    asked = stiffness * (env.joint_targets - env.joint_pos) - damping * env.joint_vel
     return asked.clamp(-limit, limit).square().sum(1)
 
 
-@term
-def acceleration(task: Task) -> Tensor:
-    return ((task.now.state.joint_vel - task.before.state.joint_vel) / STEP_DT).square().sum(1)
+@reward_term
+def acceleration(env: EnvState) -> Tensor:
+    """The joints' squared accelerations."""
+    return env.joint_acc.square().sum(1)
 
 
-@term
-def slip(task: Task) -> Tensor:
-    speed = ((task.now.feet_w - task.before.feet_w)[..., :2] / STEP_DT).square().sum(-1)
-    return (speed * task.now.contact).sum(1)
+@reward_term
+def slip(env: EnvState) -> Tensor:
+    """The squared horizontal speed of the feet that are down."""
+    return (env.feet_vel_w[..., :2].square().sum(-1) * env.foot_contact).sum(1)
 
 
-@term
-def overhang(task: Task) -> Tensor:
-    """The share of each loaded sole that has no ground close under it."""
-    return ((task.now.sole_gap > 0.045).float().mean(-1) * task.now.contact).sum(1)
+@reward_term
+def overhang(env: EnvState) -> Tensor:
+    """The share of each loaded sole that has no terrain close under it."""
+    return ((env.sole_clearance > 0.045).float().mean(-1) * env.foot_contact).sum(1)
 
 
-@term
-def stumble(task: Task) -> Tensor:
-    """Feet pushed more sideways than upwards: they have hit a riser."""
-    force = task.now.state.foot_force_w
-    return ((force[..., :2].norm(dim=-1) > 2 * force[..., 2].abs()) & task.now.contact).sum(1).float()
+@reward_term
+def stumble(env: EnvState) -> Tensor:
+    """How many feet are pushed twice as hard sideways as upwards: they have hit a riser."""
+    sideways, upwards = env.foot_force_w[..., :2].norm(dim=-1), env.foot_force_w[..., 2].abs()
+    return ((sideways > 2 * upwards) & env.foot_contact).sum(1).float()
 
 
-@term
-def feet_close(task: Task) -> Tensor:
+@reward_term
+def feet_close(env: EnvState) -> Tensor:
     """Metres short of 16 cm between the feet, sideways."""
-    return (0.16 - (task.now.feet_b[:, 0, 1] - task.now.feet_b[:, 1, 1])).clamp(min=0)
+    return (0.16 - (env.feet_pos_b[:, 0, 1] - env.feet_pos_b[:, 1, 1])).clamp(min=0)
 
 
-@term
-def body_contact(task: Task) -> Tensor:
-    return task.now.state.body_contacts.clamp(max=4)
+@reward_term
+def body_contact(env: EnvState) -> Tensor:
+    """How many links other than the feet touch anything, up to four."""
+    return env.body_contacts.clamp(max=4)
 
 
-@term
-def termination(task: Task) -> Tensor:
-    return task.fell.float()
+@reward_term
+def termination(env: EnvState) -> Tensor:
+    """1 in the step of a fall."""
+    return env.terminated.float()
+
+
+@reward_term
+def fall_cost(env: EnvState) -> Tensor:
+    """In the step of a fall, how far training has annealed. `ppo.fall_cost` weighs it per fall, not per second."""
+    return env.terminated * env.annealing
+
+
+@functools.cache
+def motor_constants(motors: str, device: torch.device) -> Tensor:
+    """The stiffness, damping and torque limit [3, 29] of each motor."""
+    table = g1.MOTORS[motors]
+    with torch.inference_mode(False):
+        return torch.tensor(np.stack([table.stiffness, table.damping, g1.TORQUE_LIMITS]), device=device).float()
+
+
+def _deviation(env: EnvState) -> Tensor:
+    return env.joint_pos - env.default_joint_pos
+
+
+def _hip_roll_and_yaw(env: EnvState) -> Tensor:
+    return _deviation(env)[:, : g1.LEG_JOINTS].unflatten(1, (2, 6))[..., 1:3]

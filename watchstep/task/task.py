@@ -1,203 +1,234 @@
-"""The task's phases. A host calls them once per control step, in this order:
+"""The task: its lists of terms, and the order in which they run. A simulator calls these once per control step:
 
-act -> (physics) -> judge -> reward -> reset, for finished robots -> observe
+act -> (physics) -> terminate -> reward -> reset, for the finished environments -> observe
 
-They pick robots by mask, and never read a value back, so that on a GPU a step does not wait for the host.
+They pick environments by mask, and never read a value back, so that on a GPU a step does not wait for the host.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
+from watchstep.errors import InputError
 from watchstep.frames import rotate
+from watchstep.perception.groups import called
 from watchstep.perception.observer import Observation, Observer
+from watchstep.perception.terms import chosen
+from watchstep.registry import REWARDS, TERMINATIONS, Registry
 from watchstep.robot import g1
-from watchstep.robot.drive import moving
+from watchstep.robot.gait_clock import moving
 from watchstep.robot.kinematics import Legs, standing_height
+from watchstep.task import rewards, terminations
+from watchstep.task.buffers import Buffers, RandomStream
 from watchstep.task.commands import Commands
-from watchstep.task.curriculum import Course
-from watchstep.task.randomisation import Disturbances, draw_variation
-from watchstep.task.rewards import TERMS
-from watchstep.task.senses import Senses
-from watchstep.task.state import SOLE_POINTS, Buffers, Dice, RobotState, Snapshot
-from watchstep.terrain.tile import MARGIN
+from watchstep.task.critic import CriticObserver
+from watchstep.task.curriculum import TileAssignment
+from watchstep.task.events import Events
+from watchstep.task.noise import SensorNoise
+from watchstep.task.state import SOLE_POINTS, EnvState, RobotState, geometry
+from watchstep.task.tracking import Tracking
 
 EXPLODED = 1e3
 """A position or velocity past this, like one that is not finite, means that the physics has blown up."""
-SPAN = (-0.2, 0.4)
-"""The slope along the command is taken between these distances from the base."""
 
 
 class Task(Buffers):
-    """N robots following velocity commands over a course."""
+    """N robots following velocity commands over terrain. Outside `training` there are no rewards and no critic."""
 
-    action: Tensor  # of the real joints, not mirrored
+    action: Tensor  # of the true left and right joints
     tick: Tensor  # the gait clock
-    age: Tensor  # control steps since the reset
-    smooth_error: Tensor  # velocity minus command, low-pass filtered
-    steepness: Tensor  # likewise
-    reach: Tensor
-    covered: Tensor
-    commanded: Tensor
-    now: Snapshot
-    before: Snapshot
-    seen: Observation
+    episode_steps: Tensor
+    history: Tensor  # of the actor's and the FPM's terms, and then of the critic's
+    next_history: Tensor  # with the last observation in it; `act` takes it up, so observing twice changes nothing
+    previous_action: Tensor
+    pace_action: Tensor
+    joint_targets: Tensor
+    joint_acc: Tensor
+    feet_vel_w: Tensor
+    observer: Observer
+    state: RobotState
+    env: EnvState
+    observation: Observation
 
-    def __init__(self, config: Config, observer: Observer, course: Course, seed: int, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        config: Config,
+        observer: Observer,
+        terrain: TileAssignment,
+        seed: int,
+        device: str = "cpu",
+        training: bool = True,
+    ) -> None:
         super().__init__()
-        self.config, self.course, self.robots = config, course, len(course.tile)
-        self.dice = Dice(seed, device)
-        self.variation = draw_variation(config, self.robots, self.dice)
-        self.commands = Commands(config.commands, self.robots, self.dice)
-        self.disturbances = Disturbances(config, self.robots, self.dice)
-        self.senses, self.legs = Senses(config, observer, self.robots, self.dice), Legs(SOLE_POINTS)
-        self.observer, self.drive = observer, observer.drive
-        self.device = device
-        self.add(self.robots, device, action=[self.drive.actions], smooth_error=[3])
-        self.add(self.robots, device, tick=[], age=[], steepness=[], reach=[], covered=[], commanded=[])
+        self.config, self.terrain, self.device = config, terrain, device
+        vars(self)["observer"] = observer.to(device)  # not a submodule: the policy stores its own weights
+        self.num_envs = count = len(terrain.tile)
+        self.actions, self.legs, self.rng = observer.actions, Legs(SOLE_POINTS), RandomStream(seed, device)
+        self.events, self.commands = Events(config, count, self.rng), Commands(config.commands, count, self.rng)
+        self.noise, self.tracking = SensorNoise(config, self.events, self.rng), Tracking(count, device)
+        self.add(count, device, action=[self.actions.joints], tick=[], episode_steps=[])
+        self.add(count, device, False, previous_action=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
+        self.add(count, device, False, joint_targets=[g1.JOINTS], joint_acc=[g1.JOINTS])
         self.to(device)
-        course.atlas.to(device)
-        motors = g1.MOTORS[config.robot.motors]
-        self.motor_constants = torch.tensor(np.stack([motors.stiffness, motors.damping, g1.TORQUE_LIMITS])).to(
-            self.tick
-        )
-        self.start_height = standing_height(motors.default_pos) + 0.005
+        terrain.tiles.to(device)
+        self.annealing, self.max_steps = 0.0, round(config.episode.length_s / STEP_DT)
+        self.exploded = self.nobody = torch.zeros(count, dtype=torch.bool, device=device)
+        self.start_height = standing_height(g1.MOTORS[config.robot.motors].default_pos) + 0.005
         across = torch.tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
         self.stance = torch.cartesian_prod(torch.linspace(-0.09, 0.18, 7), across).T.to(device)  # under the feet
-        self.span = self.tick.new_tensor(SPAN)
-        self.smoothing = self.tick.new_tensor([0.1, 0.1, 0.04])
-        self.max_age = round(config.episode.length_s / STEP_DT)
-        self.terms = [name for name in TERMS if getattr(config.rewards, name)]
-        self.weights = self.tick.new_tensor([getattr(config.rewards, name) for name in self.terms])[:, None]
-        self.fell = self.exploded = torch.zeros(self.robots, dtype=torch.bool, device=device)
+        self.restore(self.standing(self.tick.new_zeros(count, 2), self.tick.new_zeros(count)))
 
-    @property
-    def command(self) -> Tensor:
-        return self.commands.value
+        names = chosen("episode.terminations", config.episode.terminations, terminations.DEFAULT, TERMINATIONS)
+        weights = rewards.weights(config) if training else {}
+        self.terminations = self._checked(TERMINATIONS, names)
+        self.rewards = self._checked(REWARDS, sorted(weights, key=lambda name: name in rewards.FALL_PENALTIES))
+        self.weights = self.tick.new_tensor([weights[name] for name in self.rewards])[:, None]
+        self.floored = sum(name not in rewards.FALL_PENALTIES for name in weights) * config.rewards.floor_at_zero
+        self.critic = CriticObserver(config, self.env).to(device) if training else None
+        remembered = observer.history_size + (self.critic.terms.history_size if self.critic else 0)
+        self.add(count, device, history=[remembered], next_history=[remembered])
 
-    def act(self, action: Tensor) -> Tensor:
+    def _checked(self, registry: Registry[Any], names: list[str]) -> Mapping[str, Any]:
+        """The named terms. A user's are tried once, so that a mistake is an error before any work."""
+        for name in filter(registry.source, names):
+            try:
+                called(registry[name], self.env)
+                if (shape := getattr(registry[name], "function", registry[name])(self.env).shape)[1:]:
+                    raise InputError(f"it must return one value for each env, [{self.num_envs}]; got {list(shape)}.")
+            except InputError as error:
+                raise InputError(f"The {registry.kind} `{name}` cannot be used: {error}") from None
+        return {name: registry[name] for name in names}
+
+    def act(self, output: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
-        self.previous_action, self.action = self.action, self.drive.unmirror(action, self.tick)
-        self.tick = self.drive.advance(self.tick, self.command, action, self.now.lin_vel_b)
-        self.haste = self.drive.haste(action)
-        self.targets = self.drive.joint_targets(self.action, self.tick)
-        return self.targets
+        actions, self.history = self.actions, self.next_history
+        self.previous_action, self.action = self.action, actions.joint_action(output, self.tick)
+        self.pace_action = actions.pace_action(output)
+        self.tick = actions.clock.advance(self.tick, self.commands.value, self.pace_action, self.env.base_lin_vel_b)
+        self.joint_targets = actions.joint_targets(self.action, self.tick)
+        return self.joint_targets
 
-    def judge(self, state: RobotState) -> tuple[Tensor, Tensor]:
-        """Take the state after the physics, and return which episodes ended in a fall, and which ran out."""
+    def terminate(self, state: RobotState) -> tuple[Tensor, Tensor]:
+        """Take the state after the physics, and return which episodes ended in a fall, and which timed out."""
         values = torch.cat([*state[:-2], state.foot_force_w.flatten(1) / EXPLODED], dim=1)
-        self.exploded = ~(values.abs().amax(1) < EXPLODED)
-        state = self.now.state.where(self.exploded, state)  # the last good state, so that all that follows is finite
-        self.before, self.now = self.now, self._snapshot(state)
-        now, episode = self.now, self.config.episode
-        self.age += 1
+        self.exploded, before = ~(values.abs().amax(1) < EXPLODED), self.env
+        self.episode_steps += 1
         self.commands.steps_left -= 1
-        yaw_rate = -(state.ang_vel_b * now.gravity_b).sum(1, keepdim=True)
-        speed = self.command[:, :2].norm(dim=1, keepdim=True)
-        direction = self.command[:, :2] / speed.clamp(min=1e-6)
-        self.goal = (
-            direction * self._sensible(speed, direction) if self.config.rewards.steep_speed else self.command[:, :2]
-        )
-        self.smooth_error.lerp_(
-            torch.cat([now.velocity_h - self.goal, yaw_rate - self.command[:, 2:]], 1), self.smoothing
-        )
-        self.commanded += self.goal.norm(dim=1) * STEP_DT
-        self.covered += (now.velocity_h * direction).sum(1) * STEP_DT
-        self.reach = torch.maximum(self.reach, state.base_pos_w[:, :2].norm(dim=1))
-        toppled = (now.gravity_b[:, 2] > -math.cos(episode.max_tilt)) | (now.pelvis_height < episode.min_height)
-        self.fell = toppled | (now.lower_foot < now.atlas.rim[now.tile] - episode.hole_depth) | self.exploded
-        left_tile = state.base_pos_w[:, :2].abs().amax(1) > now.atlas.extent / 2 - MARGIN
-        return self.fell, ~self.fell & (left_tile | (self.age >= self.max_age))
-
-    def _sensible(self, speed: Tensor, direction: Tensor) -> Tensor:
-        """The speed [N, 1] that the rewards ask for. Hurrying on stairs pays for a moment, and ends in a fall."""
-        now = self.now
-        along = (
-            now.map_heights(direction[:, :1] * self.span, direction[:, 1:] * self.span) + now.state.base_pos_w[:, 2:]
-        )
-        ground = along.nan_to_num().maximum(now.atlas.rim[now.tile, None])  # a hole is not a slope
-        self.steepness.lerp_((ground[:, 1] - ground[:, 0]).abs() / (SPAN[1] - SPAN[0]), 0.1)
-        on_stairs = self.config.rewards.steep_speed * (0.75 + 0.25 * direction[:, :1])
-        return torch.minimum(speed, on_stairs * ((self.steepness[:, None] - 0.1) / 0.5).clamp(1e-3, 1).rsqrt())
+        self.restore(self.state.where(self.exploded, state))  # the last good state, so that all that follows is finite
+        env = self.env
+        self.joint_acc.copy_((env.joint_vel - before.joint_vel) / STEP_DT)
+        self.feet_vel_w.copy_((env.feet_pos_w - before.feet_pos_w) / STEP_DT)
+        self.tracking.update(env)
+        fell, timed_out = self.exploded, self.nobody
+        for term in self.terminations.values():
+            ends = term.function(env).bool()
+            fell, timed_out = (fell, timed_out | ends) if term.time_out else (fell | ends, timed_out)
+        env.terminated = fell
+        return fell, timed_out & ~fell
 
     def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
-        self.deviation = self.now.state.joint_pos - self.drive.default_pos
-        self.moving = moving(self.command)
-        # Told to stand, it is not paid for steps: it would learn to topple, so that the clock lets it take them.
-        self.swing = self.drive.swing(self.tick) * self.moving[:, None]
-        terms = torch.stack([TERMS[name](self) for name in self.terms]) * self.weights
-        total = terms.sum(0)
-        report = {"reward_terms": terms.mean(1), "fell": self.fell, "exploded": self.exploded, "age": self.age.clone()}
-        return (total.clamp(min=0) if self.config.rewards.floor_at_zero else total) * STEP_DT, report
+        terms = torch.stack([term(self.env).float() for term in self.rewards.values()]) * self.weights
+        total = terms[: self.floored].sum(0).clamp(min=0) + terms[self.floored :].sum(0)
+        report = {"reward_terms": terms.mean(1), "fell": self.env.terminated, "exploded": self.exploded}
+        return total * STEP_DT, report | {"episode_steps": self.episode_steps.clone()}
 
     def reset(self, done: Tensor) -> RobotState:
-        """Move the robots that are `done` [N] through the curriculum. The host places them in the state returned."""
-        dice = self.dice
-        unwalked = (self.max_age - self.age) * STEP_DT * self.command[:, :2].norm(dim=1)
-        commanded = (self.commanded + self.fell * unwalked) * ~self.exploded * (self.age > 0)
-        self.course.advance(done, self.reach, self.covered, commanded, self.fell, dice)
-        for buffer in (*self.buffers(recurse=False), self.commands.steps_left):
+        """Start new episodes where `done` [N]. The simulator places those robots in the state returned."""
+        rng, counts = self.rng, ~self.exploded & (self.episode_steps > 0)
+        self.terrain.advance(done, self.tracking.episodes(self.env, self.max_steps, counts), rng)
+        for buffer in (*self.buffers(recurse=False), *self.tracking.buffers(), self.commands.steps_left):
             buffer.masked_fill_(done.view(-1, *[1] * (buffer.ndim - 1)), 0)
-        self.disturbances.draw(done)
-        if self.senses.mapper:
-            self.senses.mapper.draw(done)
-        xy = dice.uniform(self.robots, 2) * self.course.atlas.start_radius[self.course.tile, None]
-        start = self.standing(xy, math.pi * dice.uniform(self.robots))
-        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * dice.uniform(self.robots, g1.LEG_JOINTS)
+        self.put(done, joint_targets=self.actions.default_pos)
+        self.events.reset(done)
+        xy = rng.uniform(self.num_envs, 2) * self.terrain.tiles.start_radius[self.terrain.tile, None]
+        start = self.standing(xy, math.pi * rng.uniform(self.num_envs))
+        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * rng.uniform(self.num_envs, g1.LEG_JOINTS)
         return start
 
     def standing(self, xy: Tensor, yaw: Tensor) -> RobotState:
-        """Every robot at rest in the default pose, just over the highest ground under its feet."""
-        count, zero = self.robots, torch.zeros_like(yaw)
+        """Every robot at rest in the default pose, just over the highest terrain under its feet."""
+        count, zero = self.num_envs, torch.zeros_like(yaw)
         x, y = rotate(self.stance[0], self.stance[1], yaw.cos()[:, None], yaw.sin()[:, None])
-        ground = self.course.atlas.height(self.course.tile, xy[:, :1] + x, xy[:, 1:] + y).amax(1, keepdim=True)
+        highest = self.terrain.tiles.height(self.terrain.tile, xy[:, :1] + x, xy[:, 1:] + y).amax(1, keepdim=True)
         return RobotState(
-            torch.cat([xy, ground + self.start_height], dim=1),
-            torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),
-            xy.new_zeros(count, 3), xy.new_zeros(count, 3),
-            self.drive.default_pos.repeat(count, 1), xy.new_zeros(count, g1.JOINTS),
-            xy.new_zeros(count, 2, 3), zero,
-        )  # fmt: skip
+            base_pos_w=torch.cat([xy, highest + self.start_height], dim=1),
+            base_quat=torch.stack([(yaw / 2).cos(), zero, zero, (yaw / 2).sin()], dim=1),
+            lin_vel_w=xy.new_zeros(count, 3),
+            ang_vel_b=xy.new_zeros(count, 3),
+            joint_pos=self.actions.default_pos.repeat(count, 1),
+            joint_vel=xy.new_zeros(count, g1.JOINTS),
+            foot_force_w=xy.new_zeros(count, 2, 3),
+            body_contacts=zero,
+        )
 
-    def observe(self, state: RobotState | None = None, critic: bool = True) -> dict[str, Tensor]:
-        """Return the observations by group. Pass the `state` if it has changed since `judge`."""
+    def observe(self, state: RobotState | None = None) -> dict[str, Tensor]:
+        """Return the observations by group. Pass the `state` if it has changed since `terminate`."""
         if state is not None:
-            self.now = self._snapshot(state)
-        self.commands.refresh(torch.atan2(self.now.sin, self.now.cos))
-        self.seen, privileged = self.senses(self, critic)
-        return {"policy": self.seen.actor} | ({} if privileged is None else {"critic": privileged})
+            self.restore(state)
+        env, observer, split = self.env, self.observer, self.observer.history_size
+        self.commands.refresh(torch.atan2(env.heading[1], env.heading[0]))
+        env.command, env.swing_phase = self.commands.value, self._swing_phase()
+        self.observation = observer(
+            self.noise(env), self.history[:, :split], env if self.config.fpm.noise_free else None
+        )
+        groups, history = {"policy": self.observation.actor}, self.history[:, split:]
+        if self.critic:
+            groups["critic"], history = self.critic(env, history, observer, self.observation.centres)
+        self.next_history = torch.cat([self.observation.history, history], dim=1)
+        return groups
+
+    def restore(self, state: RobotState) -> None:
+        """Take up the simulator's state, drawing no random numbers."""
+        clock, self.state = self.actions.clock, state
+        self.env = EnvState(
+            self.config,
+            **geometry(state, self.legs, self.terrain.tiles, self.terrain.tile),
+            command=self.commands.value,
+            last_action=self.action,
+            previous_action=self.previous_action,
+            pace_action=self.pace_action,
+            step_phase=clock.step_phase(self.tick),
+            mirrored=clock.mirrored(self.tick),
+            swing_phase=self._swing_phase(),
+            default_joint_pos=self.actions.default_pos,
+            joint_targets=self.joint_targets,
+            joint_acc=self.joint_acc,
+            feet_vel_w=self.feet_vel_w,
+            target_velocity_h=self.tracking.target,
+            tracking_error=self.tracking.error,
+            episode_steps=self.episode_steps,
+            terminated=self.nobody,
+            annealing=self.annealing,
+        )
+
+    def _swing_phase(self) -> Tensor:
+        """Told to stand, no foot should swing: paid for steps, it would learn to topple so that the clock runs."""
+        return self.actions.clock.swing(self.tick) * moving(self.commands.value)[:, None]
 
     def footstep_frame(self) -> dict[str, Tensor]:
         """What `FootholdData` keeps of the moment last observed."""
-        now = self.now
+        env = self.env
         return {
-            "inputs": self.seen.fpm_inputs.contiguous(),
-            "base_pos": now.state.base_pos_w.clone(),
-            "heading": torch.stack([now.cos, now.sin], dim=1),
-            "velocity": now.velocity_h,
-            "command": self.command,
-            "feet_pos": now.feet_w.contiguous(),
-            "contact": now.contact,
-            "phase": self.tick / max(self.drive.period, 1),
-            "first": self.age == 0,
+            "inputs": self.observation.fpm_inputs,
+            "base_pos": env.base_pos_w.clone(),
+            "heading": torch.stack(env.heading, dim=1),
+            "velocity": env.base_lin_vel_h,
+            "command": env.command,
+            "feet_pos": env.feet_pos_w.contiguous(),
+            "contact": env.foot_contact,
+            "phase": self.tick / max(self.actions.clock.period, 1),
+            "first": self.episode_steps == 0,
         }
 
     def get_extra_state(self) -> Any:
-        return self.dice.generator.get_state()
+        return self.rng.generator.get_state()
 
     def set_extra_state(self, state: Any) -> None:
-        self.dice.generator.set_state(state.cpu())
-
-    def restore(self, state: RobotState) -> None:
-        """Take up the host's state after robots were placed or a checkpoint was loaded, drawing no random numbers."""
-        self.now = self._snapshot(state)
-
-    def _snapshot(self, state: RobotState) -> Snapshot:
-        return Snapshot(state, self.legs, self.course.atlas, self.course.tile)
+        self.rng.generator.set_state(state.cpu())

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from watchstep.config import TOP_LEVEL
+from watchstep.config import TOP_LEVEL, TerrainConfig
 from watchstep.errors import check_range, unknown
+from watchstep.registry import TERRAINS
 from watchstep.terrain import shapes
 from watchstep.terrain.tile import MARGIN, Tile
 
@@ -106,25 +107,27 @@ UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
         lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))
     ),
 }
-TERRAINS: dict[str, Terrain] = TRAINING | OURS | UNSEEN
-"""The registry. Add an entry to use a terrain of your own by name."""
+TERRAINS.update(TRAINING | OURS | UNSEEN)  # add an entry to use a terrain of your own by name
 
 
 def resolve(names: Sequence[str], file: Terrain | None = None) -> dict[str, Terrain]:
     """Look up terrains by name. `train` is the paper's training mix, `lab` ours, and `file` the one given."""
-    known = TERRAINS | ({"file": file} if file else {})
+    known = dict(TERRAINS) | ({"file": file} if file else {})
     found: dict[str, Terrain] = {}
     for name in names:
-        key = name if name in known else name.strip().lower()
+        key = TERRAINS.spelling(name, ["train", "lab", *(["file"] if file else [])])
         if key == "train":
-            found |= TRAINING
+            found |= {kind: known[kind] for kind in TRAINING}
         elif key == "lab":
             found |= {kind: Terrain(known[kind].build, share) for kind, share in LAB_SHARES.items()}
-        elif key in known:
-            found[key] = known[key]
         else:
-            raise unknown("terrain", name, ["train", "lab", *known])
+            found[key] = known[key]
     return found
+
+
+def has_met_unseen(config: TerrainConfig) -> bool:
+    """Whether a run, or one that it started from, trained on a terrain that the benchmarks count as unseen."""
+    return config.met_unseen or any(kind.strip().lower() in UNSEEN for kind in config.kinds)
 
 
 def difficulty_of(level: float, warmup_levels: int) -> float:

@@ -67,9 +67,7 @@ def rollout(data: FootholdData, run: Run, robot: int = 0) -> Explorer:
     """Scrub through one robot of `collect_footholds(run)`: map, patches, and predicted against real footholds."""
     tile, sampler = data.tile(robot) or make_tile("flat"), run.policy.observer.sampler
     ground = ElevationMap(np.maximum(tile.raster(), -100), (-tile.extent / 2, -tile.extent / 2), RASTER)
-    mirrored = data.phase[:, robot, None, None] >= 0.5
-    predicted = run.fpm(data.inputs[:, robot])[:, -2:]
-    predicted = torch.where(mirrored, predicted.flip(1) * torch.tensor([1, -1]), predicted)
+    predicted = run.fpm(data.inputs[:, robot])[:, -2:].detach()
     patches, samples = sampler(lambda x, y: x, predicted), data.samples(run.fpm.horizon)
     samples = samples.select(samples.robot == robot)
     figure, (ax, *insets) = _figure(3, width_ratios=[2, 1, 1])
@@ -102,7 +100,7 @@ def rollout(data: FootholdData, run: Run, robot: int = 0) -> Explorer:
             heights = ground.height(*x_y) - data.feet_pos[frame, robot, :, 2].min().item()
             images[foot].set_data(100 * heights.reshape(shape).T)
         real = samples.footholds[samples.frame == frame][samples.observed[samples.frame == frame]]
-        truth.set_data(in_world(real[:, 0], real[:, 1] * (-1 if mirrored[frame] else 1)))
+        truth.set_data(in_world(*real.T))
         guess.set_data(in_world(*predicted[frame].T))
         feet.set_data(data.feet_pos[frame, robot, :, :2].T)
         ax.set(
@@ -117,7 +115,7 @@ def command(policy: str | Path | OnnxPolicy) -> Explorer:
     """Move the command, and see where an exported policy expects its feet to land, a second after setting off."""
     policy, tile = policy if isinstance(policy, OnnxPolicy) else OnnxPolicy(policy), make_tile("flat", size=4)
     figure, ax = _figure(1)
-    sampler, quiet = PatchSampler(map_cells=(49, 33)), NoiseConfig(0, 0, 0, 0, 0, 0)
+    sampler, quiet = PatchSampler(map_cells=(49, 33)), NoiseConfig(**dict.fromkeys(NoiseConfig.model_fields, 0))
     dots = [ax.plot([], [], ".", color=colour, label=f"{side} patch")[0] for side, colour in FOOT_COLOURS.items()]
     guess = ax.plot([], [], "o", ms=9, color=PREDICTED, label="predicted footholds")[0]
     arrow = ax.arrow(0, 0, 0, 0, width=0.008, color="k", length_includes_head=True, label="commanded travel in 0.5 s")

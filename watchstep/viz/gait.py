@@ -54,10 +54,9 @@ def patches_on_map(
     """For one sample: the feet now, the `predicted` [M, slots, 2] footholds with their patches, and the real ones."""
     frame, robot = int(samples.frame[row]), int(samples.robot[row])
     base, (cos, sin) = data.base_pos[frame, robot], data.heading[frame, robot]
-    mirrored = bool(data.phase[frame, robot] >= 0.5)
 
     def to_world(x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        x, y = rotate(x, -y if mirrored else y, cos, sin)
+        x, y = rotate(x, y, cos, sin)
         return (x + base[0]).detach().numpy(), (y + base[1]).detach().numpy()
 
     sampler = sampler or PatchSampler(map_cells=(49, 33))
@@ -65,10 +64,9 @@ def patches_on_map(
     x, y = (float(values) for values in to_world(*predicted[row].mean(0) / 2))
     _ground(tile, ax, (x - 0.8, x + 0.8, y - 0.8, y + 0.8), colorbar=False)
     for foot, (side, colour) in enumerate(FOOT_COLOURS.items()):
-        slot = foot ^ mirrored
         _foot(ax, data, frame, robot, foot, facecolor="white", edgecolor=colour, lw=2, label=f"{side} foot now")
         ax.scatter(
-            *to_world(patches.x[0, slot], patches.y[0, slot]), s=7, color=colour, label=f"{side} patch", zorder=3
+            *to_world(patches.x[0, foot], patches.y[0, foot]), s=7, color=colour, label=f"{side} patch", zorder=3
         )
     ax.scatter(*to_world(*predicted[row].T), s=70, color=PREDICTED, label="predicted", zorder=4)
     real = samples.footholds[row][samples.observed[row]]

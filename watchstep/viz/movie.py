@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from PIL import Image
 
-from watchstep.files import write_atomically
+from watchstep.files import write_output
 from watchstep.perception.sampler import PatchSampler
 from watchstep.sim.mujoco.playback import Walk
 from watchstep.terrain.tile import RASTER, Tile
@@ -91,5 +91,4 @@ def save_gif(walk: Walk, tile: Tile, path: str | Path, sampler: PatchSampler | N
         view.show(frame)
         frames.append(pixels(view.figure).quantize(48, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE))
     frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=20 * every, loop=0)
-    write_atomically(path := Path(path).expanduser(), content.getbuffer())
-    return path
+    return write_output(Path(path).expanduser(), content.getvalue())

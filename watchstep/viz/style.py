@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable
 from pathlib import Path
 
 import seaborn as sns
 from matplotlib.figure import Figure
 
+from watchstep.files import write_output
 from watchstep.perception.views import METHODS
 
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
@@ -48,5 +50,6 @@ def figure_folder(folder: str | Path | None = None) -> Path:
 
 def save(figure: Figure, name: str, folder: str | Path | None = None) -> None:
     """Write `<name>.png` and `<name>.pdf` into `figure_folder(folder)`."""
-    figure.savefig(figure_folder(folder) / f"{name}.png", bbox_inches="tight")
-    figure.savefig(figure_folder(folder) / f"{name}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
+    for kind, options in (("png", {}), ("pdf", {"metadata": {"CreationDate": None}})):
+        figure.savefig(content := io.BytesIO(), format=kind, bbox_inches="tight", **options)
+        write_output(figure_folder(folder) / f"{name}.{kind}", content.getvalue())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from watchstep.files import write_atomically
+from watchstep.files import write_output
 from watchstep.perception.sampler import PatchSampler
 from watchstep.sim.mujoco.playback import Walk
 from watchstep.terrain.tile import Tile
@@ -50,8 +50,7 @@ class View3D:
 
     def save(self, path: str | Path) -> Path:
         """Write one HTML file that holds everything."""
-        write_atomically(path := Path(path).expanduser(), self.html.encode())
-        return path
+        return write_output(Path(path).expanduser(), self.html.encode())
 
     def _repr_html_(self) -> str:
         style = "width: 100%; max-width: 900px; height: 480px; border: 0"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from typing import Any
 
@@ -15,12 +14,13 @@ from isaaclab_rl.rsl_rl import RslRlBaseRunnerCfg
 
 from watchstep.config import STEP_DT, Config
 from watchstep.learning import ranks
+from watchstep.registry import REWARDS
 
 LAB, PAPER = Config(), Config.from_preset("paper")
 
 
 def _plain(config: Config) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(config.override({"sim": "isaac"}))))
+    return json.loads(json.dumps(config.override({"sim": "isaac"}).model_dump()))
 
 
 def newton_cfg() -> NewtonCfg:
@@ -46,6 +46,10 @@ class LabEnvCfg(DirectRLEnvCfg):
     action_space: int = 0
     ui_window_class_type: None = None
 
+    def __post_init__(self) -> None:
+        """Give each of the user's reward terms a key, so that the command line can set its weight."""
+        self.watchstep["rewards"] = dict.fromkeys(filter(REWARDS.source, REWARDS), 0.0) | self.watchstep["rewards"]
+
     def play_mode(self) -> None:
         super().play_mode()
         self.playing = True
@@ -61,7 +65,7 @@ class PaperEnvCfg(LabEnvCfg):
 class AlgorithmCfg:
     """PPO's settings are under `env.watchstep.ppo`."""
 
-    class_name: str = "watchstep.sim.isaac.agent:RunnerLearner"
+    class_name: str = "watchstep.sim.isaac.agent:RunnerAdapter"
     rnd_cfg: None = None
 
 
@@ -77,7 +81,7 @@ class LabAgentCfg(RslRlBaseRunnerCfg):
     save_interval: int = 100
     obs_groups: dict[str, list[str]] = {"actor": ["policy"], "critic": ["critic"]}  # noqa: RUF012
     empirical_normalization: bool = False
-    init_at_random_ep_len: bool = False  # the learner does both itself, and waits for the GPU only once a rollout
+    init_at_random_ep_len: bool = False  # our runner does both itself, and waits for the GPU only once a rollout
     check_for_nan: bool = False
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from watchstep.robot import g1
 from watchstep.robot.mjcf import SIDES
-from watchstep.sim.host import Physics
+from watchstep.sim.env import Physics
 from watchstep.sim.isaac.assets import tile_origins
+from watchstep.task.rewards import motor_constants
 from watchstep.task.state import RobotState
 from watchstep.task.task import Task
 
@@ -21,6 +22,7 @@ TOUCHING = 1.0
 class IsaacPhysics(Physics):
     def __init__(self, scene: InteractiveScene, task: Task) -> None:
         self.robot, self.contacts, self.task = scene["robot"], scene["contacts"], task
+        self.soles = [scene[f"{side}_foot"] for side in SIDES]
 
         def indices(names: list[str], among: list[str]) -> Tensor:
             return torch.tensor([among.index(name) for name in names], device=task.device)
@@ -28,14 +30,14 @@ class IsaacPhysics(Physics):
         self.motor = indices(self.robot.joint_names, list(g1.JOINT_NAMES))  # of each of the backend's joints
         self.feet = indices([f"{side}_ankle_roll_link" for side in SIDES], self.contacts.sensor_names)
         self.torso = indices(["torso_link"], self.robot.body_names).int()
-        self.origins = task.age.new_tensor(tile_origins(task.course.atlas.tiles))
-        self.placed = torch.ones_like(task.fell)  # these have not been simulated since, so their sensors are stale
-        self.targets = self.previous_targets = task.drive.default_pos.repeat(task.robots, 1)
+        self.origins = task.tick.new_tensor(tile_origins(task.terrain.tiles.tiles))
+        self.placed = torch.ones_like(task.nobody)  # these have not been simulated since, so their sensors are stale
+        self.targets = self.previous_targets = task.actions.default_pos.repeat(task.num_envs, 1)
         self._vary(indices([name.removesuffix("_link") for name in self.robot.body_names], [x.name for x in g1.LINKS]))
 
     def _vary(self, link: Tensor) -> None:
         """Friction is left to Isaac Lab's own event, since each backend stores it in its own way."""
-        robot, variation = self.robot, self.task.variation
+        robot, variation = self.robot, self.task.events.variation
         scale = variation.mass_scale[:, link]
         robot.set_masses_index(masses=robot.data.body_mass.torch * scale)
         robot.set_inertias_index(inertias=robot.data.body_inertia.torch * scale[..., None])
@@ -43,7 +45,11 @@ class IsaacPhysics(Physics):
         centres[:, 0, :3] += variation.torso_com
         robot.set_coms_index(coms=centres, body_ids=self.torso)
         gains = torch.nn.functional.pad(variation.gain_scale, (0, g1.JOINTS - g1.LEG_JOINTS), value=1.0)
-        stiffness, damping = (gains * self.task.motor_constants[:2])[..., self.motor].transpose(0, 1).contiguous()
+        stiffness, damping = (
+            (gains * motor_constants(self.task.config.robot.motors, gains.device)[:2])[..., self.motor]
+            .transpose(0, 1)
+            .contiguous()
+        )
         robot.write_joint_stiffness_to_sim_index(stiffness=stiffness)
         robot.write_joint_damping_to_sim_index(damping=damping)
 
@@ -60,20 +66,24 @@ class IsaacPhysics(Physics):
             )
 
     def read(self) -> RobotState:
-        data, rest = self.robot.data, self.task.drive.default_pos.expand(self.task.robots, -1)
+        data, rest = self.robot.data, self.task.actions.default_pos.expand(self.task.num_envs, -1)
         pose, forces = data.root_link_pose_w.torch, self.contacts.data.net_forces_w.torch * ~self.placed[:, None, None]
         touching = (forces.norm(dim=-1) > TOUCHING).index_fill(1, self.feet, False)
+        on_soles = [sensor.data.force_matrix_w.torch.sum(2) for sensor in self.soles]
         return RobotState(
-            pose[:, :3] - self.origins[self.task.course.tile], pose[:, 3:].roll(1, 1),
-            data.root_link_lin_vel_w.torch.clone(), data.root_link_ang_vel_b.torch.clone(),
+            pose[:, :3] - self.origins[self.task.terrain.tile],
+            pose[:, 3:].roll(1, 1),
+            data.root_link_lin_vel_w.torch.clone(),
+            data.root_link_ang_vel_b.torch.clone(),
             rest.index_copy(1, self.motor, data.joint_pos.torch),
             torch.zeros_like(rest).index_copy(1, self.motor, data.joint_vel.torch),
-            forces.index_select(1, self.feet), touching.sum(1).float(),
-        )  # fmt: skip
+            torch.cat(on_soles, dim=1) * ~self.placed[:, None, None],
+            touching.sum(1).float(),
+        )
 
     def place(self, mask: Tensor, state: RobotState) -> None:
         robot, chosen, quat = self.robot, wp.from_torch(mask), state.base_quat.roll(-1, 1)
-        pose = torch.cat([state.base_pos_w + self.origins[self.task.course.tile], quat], dim=1)
+        pose = torch.cat([state.base_pos_w + self.origins[self.task.terrain.tile], quat], dim=1)
         turn = 2 * torch.linalg.cross(quat[:, :3], state.ang_vel_b)
         spin_w = state.ang_vel_b + quat[:, 3:] * turn + torch.linalg.cross(quat[:, :3], turn)
         position, velocity = (values.index_select(1, self.motor) for values in (state.joint_pos, state.joint_vel))

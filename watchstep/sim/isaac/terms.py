@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from isaaclab.envs import ManagerBasedRLEnv
 from isaaclab.managers import ManagerTermBase, ObservationTermCfg, SceneEntityCfg
-from rsl_rl.algorithms import PPO
-from tensordict import TensorDict
 from torch import Tensor
 
 from watchstep.config import Config, FpmConfig
 from watchstep.errors import InputError
 from watchstep.frames import heading, rotate
-from watchstep.learning import ppo, runs
-from watchstep.learning.refit import Refitter
-from watchstep.perception.model import FootholdModel
+from watchstep.learning import runs
+from watchstep.learning.ppo import CoTrainingPPO
+from watchstep.perception.model import FootholdModel, model_class
 from watchstep.perception.sampler import PatchSampler
+from watchstep.registry import OBSERVATIONS
 from watchstep.task.state import CONTACT_FORCE
 
+__all__ = ["CoTrainingPPO", "foothold_patches"]
 ROBOT = SceneEntityCfg("robot")
 
 
@@ -63,7 +63,7 @@ class foothold_patches(ManagerTermBase):
     def _model(self) -> FootholdModel:
         params, inputs, feet = self.cfg.params, self._inputs().shape[1], len(self.feet)
         settings: FpmConfig = Config.from_preset("paper").override({"fpm": params["fpm_settings"] or {}}).fpm
-        model = FootholdModel(inputs, params["horizon"] or feet, feet, settings).requires_grad_(False)
+        model = model_class(settings)(inputs, params["horizon"] or feet, feet, settings).requires_grad_(False).eval()
         if not params["fpm"]:
             frame = self.footstep_frame()
             x, y, _ = (frame["feet_pos"][0] - frame["base_pos"][0]).T
@@ -79,26 +79,31 @@ class foothold_patches(ManagerTermBase):
     def _inputs(self) -> Tensor:
         """The paper's: velocities, gravity, the command and the joints, without noise."""
         data = self.robot.data
-        parts = [
-            data.root_lin_vel_b.torch, 0.2 * data.root_ang_vel_b.torch, data.projected_gravity_b.torch,
-            self._env.command_manager.get_command(self.cfg.params["command_name"]),
-            (data.joint_pos.torch - data.default_joint_pos.torch)[:, self.joints],
-            0.05 * data.joint_vel.torch[:, self.joints],
-        ]  # fmt: skip
-        return torch.cat(parts, dim=1)
+        values = {
+            "base_lin_vel": data.root_lin_vel_b.torch,
+            "base_ang_vel": data.root_ang_vel_b.torch,
+            "gravity": data.projected_gravity_b.torch,
+            "command": self._command(),
+            "joint_pos_paper": (data.joint_pos.torch - data.default_joint_pos.torch)[:, self.joints],
+            "joint_vel": data.joint_vel.torch[:, self.joints],
+        }
+        return torch.cat([OBSERVATIONS[name].scale * part for name, part in values.items()], dim=1)
+
+    def _command(self) -> Tensor:
+        return self._env.command_manager.get_command(self.cfg.params["command_name"])
 
     def footstep_frame(self) -> dict[str, Tensor]:
         """What `FootholdData` keeps of this moment. Its base is the middle of the scanner's grid."""
-        scanner, inputs = self.scanner.data, self._inputs()
+        scanner = self.scanner.data
         cos, sin = heading(scanner.quat_w.torch.roll(1, 1))
         centre = torch.stack([*rotate(self.centre[0], self.centre[1], cos, sin), 0 * cos], dim=1)
         forces = self.contacts.data.net_normal_forces_w.torch.index_select(1, self.sensed)
         return {
-            "inputs": inputs,
+            "inputs": self._inputs(),
             "base_pos": scanner.pos_w.torch + centre,
             "heading": torch.stack([cos, sin], dim=1),
-            "velocity": inputs[:, :2],
-            "command": inputs[:, 9:12],
+            "velocity": self.robot.data.root_lin_vel_b.torch[:, :2].clone(),
+            "command": self._command().clone(),
             "feet_pos": self.robot.data.body_pos_w.torch.index_select(1, self.feet),
             "contact": forces.norm(dim=-1) > CONTACT_FORCE,
             "phase": torch.zeros_like(cos),
@@ -106,10 +111,18 @@ class foothold_patches(ManagerTermBase):
         }
 
     def __call__(
-        self, env: ManagerBasedRLEnv, sensor_cfg: SceneEntityCfg, contact_cfg: SceneEntityCfg,
-        command_name: str = "base_velocity", asset_cfg: SceneEntityCfg = ROBOT, patch_cells: tuple[int, int] = (7, 7),
-        horizon: int = 0, offset: float = 0.5, fpm: str = "", fpm_settings: dict[str, Any] | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        env: ManagerBasedRLEnv,
+        sensor_cfg: SceneEntityCfg,
+        contact_cfg: SceneEntityCfg,
+        command_name: str = "base_velocity",
+        asset_cfg: SceneEntityCfg = ROBOT,
+        patch_cells: tuple[int, int] = (7, 7),
+        horizon: int = 0,
+        offset: float = 0.5,
+        fpm: str = "",
+        fpm_settings: dict[str, Any] | None = None,
+    ) -> Tensor:
         scanner, (rows, columns) = self.scanner.data, self.cells
         scan = scanner.pos_w.torch[:, 2:] - scanner.ray_hits_w.torch[..., 2] - offset
         scan = torch.where(scan.isfinite(), scan, 1.0)
@@ -117,17 +130,3 @@ class foothold_patches(ManagerTermBase):
         maps = scan.view(-1, rows, columns) if by_rows else scan.view(-1, columns, rows).mT
         footholds = self.fpm(self._inputs())[:, -len(self.feet) :]
         return torch.cat([footholds, self.sampler(maps, footholds).heights], dim=2).flatten(1)
-
-
-class CoTrainingPPO(ppo.CoTrainingPPO):
-    """rsl-rl's PPO with all its options, which also refits the model behind `foothold_patches` and saves it."""
-
-    @staticmethod
-    def construct_algorithm(obs: TensorDict, env: Any, cfg: dict[str, Any], device: str) -> PPO:
-        term = getattr(env.unwrapped, "foothold_term", None)
-        if term is None or term.fixed:
-            raise InputError("CoTrainingPPO needs a foothold_patches term without a fixed `fpm`. Otherwise, use PPO.")
-        algorithm = PPO.construct_algorithm(obs, env, cfg, device)
-        algorithm.refitter = Refitter(term.fpm, term.fpm.config, env.num_envs, cfg["num_steps_per_env"], cfg["seed"])
-        algorithm.footstep_frame = term.footstep_frame
-        return algorithm

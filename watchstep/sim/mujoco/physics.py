@@ -17,9 +17,9 @@ from torch import Tensor
 from watchstep.config import STEP_DT, RobotConfig
 from watchstep.robot import g1
 from watchstep.robot.mjcf import LEG_SHAPES, SIDES, g1_spec, part_of
-from watchstep.sim.host import Physics
+from watchstep.sim.env import Physics
 from watchstep.sim.mujoco.ground import NearbyGround, Zone
-from watchstep.task.randomisation import Variation
+from watchstep.task.events import Variation
 from watchstep.task.state import RobotState
 from watchstep.terrain.tile import Tile
 
@@ -109,11 +109,10 @@ class MujocoPhysics(Physics):
         values, sensors = torch.from_numpy(self.state).float(), torch.from_numpy(self.sensors).float()
         qpos, qvel, count = values[:, 1 : 1 + self.nq], values[:, 1 + self.nq :], len(values)
         fused = self.default_pos[self.joints :].expand(count, -1)
-        feet = sensors[:, :8].view(count, 2, 4)  # the number of contacts, then their net force
         return RobotState(
             qpos[:, :3], qpos[:, 3:7], qvel[:, :3], qvel[:, 3:6],
             torch.cat([qpos[:, 7:], fused], dim=1), torch.cat([qvel[:, 6:], torch.zeros_like(fused)], dim=1),
-            feet[..., 1:], (sensors[:, 8] - feet[..., 0].sum(1)).clamp(min=0),
+            sensors[:, :6].view(count, 2, 3), (sensors[:, 6:] > 0).sum(1).float(),
         )  # fmt: skip
 
     def place(self, mask: Tensor, state: RobotState) -> None:
@@ -135,7 +134,8 @@ class MujocoPhysics(Physics):
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         self._end_head_start()
         for name, values in saved.items():
-            getattr(self, name)[:] = values.numpy()
+            columns = getattr(self, name)[:, : values.shape[1]]  # a migrated checkpoint has only the feet's sensors
+            columns[:] = values.numpy()
 
     def close(self) -> None:
         """Stop the threads."""
@@ -176,9 +176,11 @@ def _compile(spec: mujoco.MjSpec, robot: RobotConfig) -> mujoco.MjModel:
     for side in SIDES:
         spec.add_sensor(
             **sensor, refname=f"{side}_ankle_roll_link", objtype=mujoco.mjtObj.mjOBJ_BODY, objname="world",
-            intprm=[found | force, NET_FORCE, 1],
+            intprm=[force, NET_FORCE, 1],
         )  # fmt: skip
-    spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[found, 0, 1])
+    for link in dict.fromkeys(geom.parent.name for geom in spec.geoms):
+        if part_of(link) not in ("ankle_roll", "world"):
+            spec.add_sensor(**sensor, refname=link, intprm=[found, 0, 1])
     if robot.body == "lab":  # with explicit pairs alone, MuJoCo skips its broad phase
         for geom in spec.geoms:
             geom.conaffinity = 0

@@ -19,19 +19,20 @@ import pandas as pd
 import torch
 
 import watchstep
+from watchstep.bench import peer
+from watchstep.bench.baseline import baseline_rate
 from watchstep.config import STEP_DT, Config, Count
 from watchstep.deploy import OnnxPolicy, Pose, Runtime
 from watchstep.errors import unknown
-from watchstep.exporting import standing_inputs
-from watchstep.learning.networks import Policy, has_bfloat16
+from watchstep.graph import standing_inputs
+from watchstep.learning.networks import has_bfloat16
+from watchstep.learning.policy import Policy
 from watchstep.learning.runs import Run
 from watchstep.perception.views import METHODS
 from watchstep.process import torch_threads
 from watchstep.settings import convert, flatten
-from watchstep.sim.mujoco import peer
-from watchstep.sim.mujoco.baseline import baseline_rate
 from watchstep.sim.mujoco.playback import SimulatedG1
-from watchstep.training import start_learner
+from watchstep.training import start_runner
 from watchstep.viz import explore
 
 
@@ -75,9 +76,9 @@ def _paper(threads: int, scratch: Path) -> dict[str, float]:
     rates = {}
     for name, kinds in (("steps_per_s", "train"), ("height_field_only.steps_per_s", "rough")):
         config = Config.from_preset("paper").override({"threads": threads, "ppo.robots": 1024, "terrain.kinds": kinds})
-        with start_learner(config) as learner, torch.no_grad(), torch_threads(1):
-            env = learner.env
-            env.task.course.level.copy_(torch.arange(env.num_envs) % 10)
+        with start_runner(config) as runner, torch.no_grad(), torch_threads(1):
+            env = runner.env
+            env.task.terrain.level.copy_(torch.arange(env.num_envs) % 10)
             env.restart()
             spent = [seconds(partial(env.step, torch.randn(env.num_envs, env.num_actions))) for _ in range(65)]
         rates[name] = env.num_envs / float(np.mean(spent[5:]))
@@ -93,9 +94,9 @@ def _unilab(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
         "UniLab with our collision shapes": peer.unilab_seconds(scratch, our_shapes=True),
     }
     for name, config in {"ours, the same task and network": same, "ours as it ships": Config(threads=threads)}.items():
-        with start_learner(config) as learner:
+        with start_runner(config) as runner:
             rounds = range(steps // config.steps_per_iteration)
-            spent[name] = tuple(np.sum([(seconds(learner.collect), seconds(learner.update)) for _ in rounds], axis=0))
+            spent[name] = tuple(np.sum([(seconds(runner.collect), seconds(runner.update)) for _ in rounds], axis=0))
     return {name: {"environment": steps / times[0], "with_ppo": steps / sum(times)} for name, times in spent.items()}
 
 
@@ -104,13 +105,13 @@ def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
     costs = {}
     for name in METHODS:
         config = Config(perception=name, threads=threads)
-        with start_learner(config.override({"terrain.kinds": "flat"})) as learner:
+        with start_runner(config.override({"terrain.kinds": "flat"})) as runner:
             updates = []
             for _ in range(1 if name == "ame2" else 3):
-                learner.collect()
-                updates.append(seconds(learner.update))
+                runner.collect()
+                updates.append(seconds(runner.update))
         run = Run(scratch / "model_0.pt", config, 0, 0, 0, Policy(config).eval())
-        inputs = {key: value.numpy() for key, value in standing_inputs(run).items()}
+        inputs = {key: value.numpy() for key, value in standing_inputs(run.policy).items()}
         costs[name] = {
             "actor_inputs": run.policy.observer.size,
             "update_s": min(updates),

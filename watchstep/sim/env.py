@@ -1,4 +1,4 @@
-"""What every host offers: the task and its physics, as an rsl-rl environment."""
+"""What every simulator offers: the task and its physics, as an rsl-rl environment."""
 
 from __future__ import annotations
 
@@ -38,39 +38,34 @@ class Physics(ABC):
     def load_state_dict(self, saved: dict[str, Tensor]) -> None: ...
 
 
-class Host(VecEnv):
-    """Use it in a `with` block, or call `close`. The extras of `step` hold the task's `report`."""
+class Env(VecEnv):
+    """The task on a simulator, for use in a `with` block. The extras of `step` hold the task's `report`."""
 
     observations: TensorDict
 
-    def __init__(self, task: Task, physics: Physics, training: bool) -> None:
-        self.task, self.physics, self.training = task, physics, training
-        self.cfg, self.device, self.num_envs, self.num_actions = (
-            task.config,
-            task.device,
-            task.robots,
-            task.drive.outputs,
-        )
+    def __init__(self, task: Task, physics: Physics) -> None:
+        self.task, self.physics, self.cfg, self.device = task, physics, task.config, task.device
+        self.num_envs, self.num_actions = task.num_envs, task.actions.outputs
         self.restart()
 
     @abstractmethod
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Act and run the physics; return who fell and who ran out of time or ground. Nobody is reset."""
+        """Act and run the physics; return who fell and who timed out. Nobody is reset."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def restart(self) -> None:
-        """Start a new episode for every robot, on the level that it has."""
-        for distance in (self.task.reach, self.task.commanded, self.task.age):
-            distance.zero_()
-        everyone = torch.ones_like(self.task.fell)
+        """Start a new episode in every environment, on the level that it has."""
+        self.task.episode_steps.zero_()
+        self.task.tracking.reach.zero_()
+        everyone = torch.ones_like(self.task.nobody)
         self.physics.place(everyone, self.task.reset(everyone))
         self.observe()
 
     def observe(self, moved: bool = True) -> TensorDict:
         """Observe afresh; `moved` says that robots were placed since the last physics step."""
-        return self._keep(self.task.observe(self.physics.read() if moved else None, critic=self.training))
+        return self._keep(self.task.observe(self.physics.read() if moved else None))
 
     def get_observations(self) -> TensorDict:
         return self.observations

@@ -1,4 +1,4 @@
-"""Holding a course. A policy tracks velocities, so its small errors add up; this steers them out again."""
+"""Course holding: a correction of the command that steers out the small errors which velocity tracking adds up."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from watchstep.config import STEP_DT
 from watchstep.frames import rotate
-from watchstep.robot.drive import moving
+from watchstep.robot.gait_clock import moving
 
 MEMORY_S, FURTHEST = 20.0, 0.3
 

@@ -1,4 +1,4 @@
-"""One suite for both hosts. What is expected comes from a plain MuJoCo model, or from the hand."""
+"""One suite for both simulators. What is expected comes from a plain MuJoCo model, or from the hand."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.robot import g1
 from watchstep.robot.mjcf import g1_spec
 from watchstep.sim.mujoco.ground import add_tile
-from watchstep.task.curriculum import Course
+from watchstep.task.curriculum import TileAssignment
 
 PAPER = Config.from_preset("paper")
 TILES = [make_tile(name, 0.8) for name in ("stairs_up", "stones", "rough", "pallets", "boxes")]
@@ -50,7 +50,7 @@ def env(request):
         ray_caster_added() if request.param == "isaac" else contextlib.nullcontext(),
         calm_env(TILES, ROBOTS, PAPER, **changes) as env,
     ):
-        env.task.disturbances.max_delay = 0
+        env.task.events.config = env.task.config.override({"randomisation.max_delay": 0})
         env.restart()
         yield env
 
@@ -85,7 +85,7 @@ class TestTheFullRobot:
             angles = env.physics.state[:, [1 + env.physics.models[0].joint(n).qposadr[0] for n in g1.JOINT_NAMES]]
         moved = angles[:29] - angles[29]
         assert moved.argmax(axis=1).tolist() == list(range(29)) and moved.diagonal().min() > 0.04
-        np.testing.assert_allclose(env.task.now.state.joint_pos, angles, atol=1e-6)
+        np.testing.assert_allclose(env.task.state.joint_pos, angles, atol=1e-6)
 
     def test_a_tilted_robot_is_read_back_and_observed_as_it_was_placed(self, env):
         state, turn = tilted(env)
@@ -96,10 +96,10 @@ class TestTheFullRobot:
 
     def test_a_tilted_robot_moves_as_its_velocities_say(self, env):
         state, turn = tilted(env)
-        state.joint_pos[:], state.joint_vel[:], state.base_pos_w[:, 2] = env.task.drive.default_pos, 0, 5
+        state.joint_pos[:], state.joint_vel[:], state.base_pos_w[:, 2] = env.task.actions.default_pos, 0, 5
         place(env, state)
         hold_still(env, 1)
-        after = env.task.now.state
+        after = env.task.state
         np.testing.assert_allclose(
             (after.base_pos_w - state.base_pos_w)[:, :2] / 0.02, state.lin_vel_w[:, :2], atol=0.03
         )
@@ -109,31 +109,46 @@ class TestTheFullRobot:
     def test_the_feet_are_right_and_unloaded_straight_after_a_reset(self, env):
         place(env, stand(env))
         hold_still(env, 5)
-        env.task.age[::2] = env.task.max_age
+        env.task.episode_steps[::2] = env.task.max_steps
         done = env.step(torch.zeros(ROBOTS, 29))[2]
-        now, model = env.task.now, g1_spec(RobotConfig(body="full")).compile()
-        assert done.tolist() == [True, False] * 15 and (now.contact.any(1) == ~done).all()
+        now, model = env.task.env, g1_spec(RobotConfig(body="full")).compile()
+        assert done.tolist() == [True, False] * 15 and (now.foot_contact.any(1) == ~done).all()
         data = mujoco.MjData(model)
         for robot in range(ROBOTS):
-            data.qpos[:] = torch.cat([now.state.base_pos_w, now.state.base_quat, now.state.joint_pos], 1)[robot]
+            data.qpos[:] = torch.cat([now.base_pos_w, now.base_quat, now.joint_pos], 1)[robot]
             mujoco.mj_kinematics(model, data)
             feet = [data.body(f"{side}_ankle_roll_link") for side in ("left", "right")]
             np.testing.assert_allclose(
-                now.feet_w[robot], [f.xpos + f.xmat.reshape(3, 3) @ g1.SOLE for f in feet], atol=1e-4
+                now.feet_pos_w[robot], [f.xpos + f.xmat.reshape(3, 3) @ g1.SOLE for f in feet], atol=1e-4
             )
-        assert now.sole_gap[done].abs().max() < 0.04 and now.state.base_pos_w[done, :2].abs().max() > 0.3
+        assert now.sole_clearance[done].abs().max() < 0.04 and now.base_pos_w[done, :2].abs().max() > 0.3
 
     def test_the_feet_carry_the_weight_and_a_shin_counts_as_a_body_contact(self, env):
         state = stand(env)
         state.base_pos_w[1, 2], state.joint_pos[1, [3, 9]] = 0.5, 1.9
         place(env, state)
-        touched, kneel = torch.zeros(ROBOTS), (state.joint_pos - env.task.drive.default_pos) / 0.25
+        touched, kneel = torch.zeros(ROBOTS), (state.joint_pos - env.task.actions.default_pos) / 0.25
         for _ in range(15):
             env.advance(kneel)
-            touched += env.task.now.state.body_contacts
+            touched += env.task.state.body_contacts
         assert touched.nonzero().tolist() == [[1]]
-        np.testing.assert_allclose(env.task.now.state.foot_force_w[0, :, 2], g1.MASS * 9.81 / 2, rtol=0.2)
-        assert env.task.now.sole_gap[0].abs().max() < 0.005
+        np.testing.assert_allclose(env.task.state.foot_force_w[0, :, 2], g1.MASS * 9.81 / 2, rtol=0.2)
+        assert env.task.env.sole_clearance[0].abs().max() < 0.005
+
+    def test_a_link_counts_once_however_it_touches_and_feet_that_touch_each_other_carry_nothing(self, env):
+        state = in_the_air(env)
+        state.joint_pos[0, [1, 7]] = torch.tensor([-0.135, 0.135])  # the feet pressed together
+        place(env, state)
+        for _ in range(10):
+            env.advance((state.joint_pos - env.task.actions.default_pos) / 0.25 * 1.5)
+            assert not env.task.env.foot_force_w.any()
+        feet = env.task.env.feet_pos_b[0, :, 1]
+        assert 0.04 < feet[0] - feet[1] < 0.09  # unhindered, they would cross
+        state = stand(env)
+        state.base_pos_w[:, 2], state.base_quat[:] = 0.1, torch.tensor([0.5**0.5, 0, -(0.5**0.5), 0])  # on its back
+        place(env, state)
+        hold_still(env, 15)
+        assert 1 <= env.task.env.body_contacts.min() <= env.task.env.body_contacts.max() <= 12
 
     def test_heights_match_the_simulators_own_ray_caster(self, env):
         state, turn = tilted(env, seed=1)
@@ -146,13 +161,13 @@ class TestTheFullRobot:
         else:
             rays = np.zeros((ROBOTS, len(x)))
             for robot, (base, yaw) in enumerate(zip(state.base_pos_w.numpy(), turn.as_euler("ZYX")[:, 0], strict=True)):
-                add_tile(spec := mujoco.MjSpec(), TILES[env.task.course.tile[robot]])
+                add_tile(spec := mujoco.MjSpec(), TILES[env.task.terrain.tile[robot]])
                 mujoco.mj_forward(model := spec.compile(), data := mujoco.MjData(model))
                 points = base + Rotation.from_euler("z", yaw).apply(np.column_stack([x, y, 0 * x]))
                 rays[robot] = [cast_down(model, data, *point[:2]) - base[2] for point in points]
         # Our grid has 2.5 cm cells, so each ray must lie between the heights that it gives within one cell.
         shifts = torch.cartesian_prod(*[torch.linspace(-0.03, 0.03, 5)] * 2)
-        near = torch.stack([env.task.now.map_heights(x[None] + dx, y[None] + dy) for dx, dy in shifts]).numpy()
+        near = torch.stack([env.task.env.height_map(x[None] + dx, y[None] + dy) for dx, dy in shifts]).numpy()
         inside = (rays > near.min(0) - 0.01) & (rays < near.max(0) + 0.01)
         assert inside.mean() > 0.999 and np.median(abs(rays - near[12])) < 1e-4 and rays.std() > 0.3
 
@@ -162,16 +177,18 @@ class TestTheFullRobot:
         state.lin_vel_w[:, 2] = -3.5  # a drop of 0.6 m
         place(env, state)
         hold_still(env, 8)
-        (x, y, z), shifts = env.task.now.soles_w.unbind(-1), torch.linspace(-0.04, 0.04, 3)
-        lowest_near = torch.stack([env.task.now.ground(x + dx, y + dy) for dx in shifts for dy in shifts]).amin(0)
+        (x, y, z), shifts = env.task.env.soles_pos_w.unbind(-1), torch.linspace(-0.04, 0.04, 3)
+        lowest_near = torch.stack([env.task.env.terrain_height(x + dx, y + dy) for dx in shifts for dy in shifts]).amin(
+            0
+        )
         assert (lowest_near - z).max() < 0.03 and not env.task.exploded.any()
 
     def test_delay_holds_the_old_target_for_its_physics_steps(self, env):
         place(env, in_the_air(env))
-        env.task.disturbances.delay[:3] = torch.tensor([0, 2, 4])
+        env.task.events.delay[:3] = torch.tensor([0, 2, 4])
         env.advance(torch.ones(ROBOTS, 29))
-        env.task.disturbances.delay[:] = 0
-        moved = (env.task.now.state.joint_pos - env.task.drive.default_pos)[:, 3]
+        env.task.events.delay[:] = 0
+        moved = (env.task.state.joint_pos - env.task.actions.default_pos)[:, 3]
         assert moved[0] > 1.5 * moved[1] > 0.01 and abs(moved[2]) < 1e-5
 
     def test_a_push_and_a_force_on_the_torso_act_in_the_worlds_frame(self, env, monkeypatch):
@@ -180,9 +197,9 @@ class TestTheFullRobot:
         place(env, state)
         env.physics.push(torch.tensor([[0.3, -0.2]] * ROBOTS))
         half_the_weight = torch.tensor([[0, 0, g1.MASS * 9.81 / 2]] * ROBOTS)
-        monkeypatch.setattr(env.task.disturbances, "torso_force", lambda level: half_the_weight)
+        monkeypatch.setattr(env.task.events, "torso_force", lambda level: half_the_weight)
         hold_still(env, 10)
-        np.testing.assert_allclose(env.task.now.state.lin_vel_w, [[0.3, -0.2, -9.81 / 2 * 0.2]] * ROBOTS, atol=0.06)
+        np.testing.assert_allclose(env.task.state.lin_vel_w, [[0.3, -0.2, -9.81 / 2 * 0.2]] * ROBOTS, atol=0.06)
 
 
 @pytest.mark.parametrize("sim", SIMS)
@@ -192,15 +209,15 @@ def test_each_lab_robot_has_its_own_mass_and_its_arms_fused(sim):
         place(env, stand(env))
         hold_still(env, 20)
         torso = sum(link.mass for link in g1.LINKS[15:])
-        weight = 9.81 * (g1.MASS + torso * (env.task.variation.mass_scale[:, 15] - 1))
+        weight = 9.81 * (g1.MASS + torso * (env.task.events.variation.mass_scale[:, 15] - 1))
         assert weight.std() > 20
-        np.testing.assert_allclose(env.task.now.state.foot_force_w[..., 2].sum(1), weight, rtol=0.06)
-        assert not env.task.now.state.joint_vel[:, 15:].any()
+        np.testing.assert_allclose(env.task.state.foot_force_w[..., 2].sum(1), weight, rtol=0.06)
+        assert not env.task.state.joint_vel[:, 15:].any()
 
 
 @pytest.mark.parametrize("sim", SIMS)
 def test_the_pretrained_policy_walks_on_flat_ground_and_low_boxes(sim, pretrained):
-    course = Course.of({name: [make_tile(name, 0.0)] for name in ("flat", "boxes")}, 4)
+    course = TileAssignment.of({name: [make_tile(name, 0.0)] for name in ("flat", "boxes")}, 4)
     start = np.array([[0, 0, yaw] for yaw in (0, 1, 2, 3)], dtype=float)
     motion = run_trials(pretrained, Trials(course, start, np.tile([0.7, 0, 0], (4, 1)), 5.0), threads=1, sim=sim)
     assert np.isnan(motion.fell_at).all()

@@ -1,4 +1,4 @@
-"""Many tiles of one size, with their height grids stacked for lookups by a whole batch of robots."""
+"""Many tiles of one size, with their height grids stacked for lookups by a whole batch of environments."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ BOTTOMLESS = -100.0
 """The height read where a tile has no ground at all."""
 
 
-class Atlas:
-    """Every tile has its own world frame, so robots never meet and no coordinate grows large."""
+class TileSet:
+    """The tiles of a task. Each has its own world frame, so robots never meet and no coordinate grows large."""
 
     def __init__(self, tiles: Sequence[Tile]) -> None:
         self.tiles = list(tiles)
         self.extent = tiles[0].extent
         if any(tile.extent != self.extent for tile in tiles):
-            raise ValueError("All the tiles of an atlas must have the same extent.")
+            raise ValueError("All the tiles of a set must have the same extent.")
         self.cells = len(tiles[0].cell_centres()) + 2  # with a border of NaN, where off-tile lookups land
         if len(tiles) * self.cells**2 >= 2**31:
             raise InputError("The tiles' height grids would take over 8 GB. Use fewer kinds, variants or episodes.")

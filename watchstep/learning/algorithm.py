@@ -1,0 +1,93 @@
+"""Building PPO for our task: its critic, storage, optimiser and mirror augmentation, as the config names them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from rsl_rl.storage import RolloutStorage
+from tensordict import TensorDict
+from torch import Tensor
+
+from watchstep.errors import TrainingError
+from watchstep.learning import ranks
+from watchstep.learning.muon import MuonAdam
+from watchstep.learning.networks import Network, has_bfloat16
+from watchstep.learning.policy import Policy
+from watchstep.learning.ppo import CoTrainingPPO, require_finite
+from watchstep.learning.refit import Refitter
+from watchstep.robot.symmetry import Mirror
+from watchstep.task.task import Task
+
+
+def build_ppo(task: Task, policy: Policy, observations: TensorDict, device: str) -> CoTrainingPPO:
+    config, outputs = task.config, task.actions.outputs
+    settings, actor = config.ppo, policy.actor
+    critic = Network("critic", observations["critic"].shape[1], 1, config)
+    actor.bfloat16 = critic.bfloat16 = settings.bfloat16 and has_bfloat16(device)
+    dtype = torch.bfloat16 if actor.bfloat16 else torch.float32
+    ppo = CoTrainingPPO(
+        actor,
+        critic,
+        _Storage("rl", task.num_envs, settings.rollout_steps, observations.to(dtype), [outputs], device),
+        num_learning_epochs=settings.epochs,
+        num_mini_batches=settings.minibatches,
+        clip_param=settings.clip,
+        gamma=settings.gamma,
+        lam=settings.lam,
+        entropy_coef=settings.entropy,
+        learning_rate=settings.learning_rate,
+        desired_kl=settings.desired_kl,
+        use_clipped_value_loss=settings.clip_value,
+        device=device,
+        multi_gpu_cfg={"global_rank": ranks.rank(), "world_size": ranks.count()} if ranks.count() > 1 else None,
+    )
+    matrices = actor.hidden_matrices() + critic.hidden_matrices() if settings.optimizer == "muon" else []
+    others = [p for p in (*actor.parameters(), *critic.parameters()) if not any(p is m for m in matrices)]
+    ppo.optimizer = MuonAdam(matrices, others, settings.learning_rate, dtype)
+    ppo.optimizer.register_step_pre_hook(lambda *_: _check_gradients(actor, critic))
+    if settings.mirror_augmentation:
+        ppo.symmetry = _MirrorAugmentation(task, device)
+    if (fpm := policy.observer.view.fpm) is not None and not config.fpm.file:
+        ppo.refitter = Refitter(fpm, task.footstep_frame, task.num_envs, settings.rollout_steps, config.seed)
+    return ppo
+
+
+def _check_gradients(actor: Network, critic: Network) -> None:
+    """Stop before a bad gradient reaches the weights."""
+    for name, loss, network in (("actor", "surrogate", actor), ("critic", "value", critic)):
+        gradients = [p.grad for p in network.parameters() if p.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            require_finite({"action std": actor.output_std})
+            raise TrainingError(f"The {name}'s gradient, from the {loss} loss, is not finite.")
+
+
+class _Storage(RolloutStorage):
+    def mini_batch_generator(self, num_mini_batches: int, num_epochs: int = 8) -> Iterator[RolloutStorage.Batch]:
+        """rsl-rl uses the same minibatches in every epoch, so gather them once."""
+        batches = list(super().mini_batch_generator(num_mini_batches, 1))
+        return (copy.copy(batch) for _ in range(num_epochs) for batch in batches)
+
+
+class _MirrorAugmentation:
+    """Doubles each minibatch with its mirror image. rsl-rl's own would also run the actor again, for a log."""
+
+    use_mirror_loss = False
+
+    def __init__(self, task: Task, device: str) -> None:
+        assert task.critic is not None
+        critic = task.critic.mirror(task.observer)
+        self.mirrors = {"policy": task.observer.mirror().to(device), "critic": critic.to(device)}
+        self.mirror_action = Mirror(task.actions.mirror.permutation).to(device)
+
+    def augment_batch(self, batch: Any, size: int) -> None:
+        groups = {name: torch.cat([values, self.mirrors[name](values)]) for name, values in batch.observations.items()}
+        batch.observations = TensorDict(groups, batch_size=[2 * size])
+        batch.actions = torch.cat([batch.actions, self.mirror_action(batch.actions)])
+        for name in ("old_actions_log_prob", "values", "advantages", "returns"):
+            setattr(batch, name, getattr(batch, name).repeat(2, 1))
+
+    def compute_loss(self, *unused: Any) -> Tensor:
+        return torch.zeros(())
