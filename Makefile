@@ -27,4 +27,6 @@ notebooks: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "watchstep needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
+	@$(BIN)/python -m pip install --quiet --only-binary cyclonedds "cyclonedds>=11,<12" 2>/dev/null || \
+		echo "cyclonedds has no wheel for this machine. Only \`watchstep deploy\` needs it: see docs/hardware.md."
 	touch $@

@@ -1,4 +1,4 @@
-"""The runtime and the controller, on a clock of the test's own. test_wire.py has the same over DDS."""
+"""The runtime and the controller, on a clock of the test's own. test_dds.py has the same over DDS."""
 
 import copy
 import logging
@@ -16,11 +16,10 @@ from watchstep.cli import main
 from watchstep.config import NoiseConfig
 from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Readings, Runtime
 from watchstep.deploy.controller import L2, R2, REMOTE, UP, A, B, Controller, Mode
-from watchstep.deploy.journal import Journal
+from watchstep.deploy.recorder import Recorder
 from watchstep.deploy.runtime import Fault, with_checksum
-from watchstep.deploy.wire import crc, low_command
+from watchstep.rehearsal.robot import MockRobot, Script
 from watchstep.robot import g1
-from watchstep.sim.mujoco import rehearsal
 from watchstep.sim.mujoco.playback import MapFaults, SimulatedG1, walk
 from watchstep.terrain.benchmarks import obstacle_course
 
@@ -33,15 +32,17 @@ class Rig:
     def __init__(self, exported):
         self.robot = SimulatedG1(make_tile("flat"), NoiseConfig(lin_vel=0, ang_vel=0, gravity=0, joint_pos=0))
         self.robot.data.qpos[7:] += 0.1
+        self.mock = MockRobot(self.robot, Script())
         self.controller, self.ticks, self.ground = Controller(Runtime(exported)), 0, self.robot.map()
 
     def run(self, seconds, buttons=0, sticks=(0, 0, 0), **edit):
         for _ in range(round(seconds / TICK)):
-            self.ticks += 1
+            self.ticks = self.mock.ticks = self.ticks + 1
             now = self.robot.data.time = self.ticks * TICK
-            messages = {"state": rehearsal.low_state(self.robot, self.ticks, REMOTE.pack(buttons, *sticks))}
+            messages = {"state": self.mock.state()}
+            messages["state"].wireless_remote = REMOTE.pack(buttons, *sticks)
             if self.ticks % 4 == 0:
-                messages["odometry"] = rehearsal.odometry_message(self.robot)
+                messages["odometry"] = self.mock.odometry()
             if self.ticks % 40 == 0:
                 messages["map"] = ElevationMap(**vars(self.ground) | {"stamp": now})
             for name, message in messages.items():
@@ -124,31 +125,85 @@ def test_it_starts_passive_ramps_to_stand_and_only_then_walks(exported):
     assert rig.run(TICK, L2 | B) == Mode.PASSIVE
 
 
-FAULTS = {
+def heat(casing, winding):
+    return {"state": lambda state: put(state.motor_state[9], "temperature", [casing, winding])}
+
+
+DAMPED = {
     "No state has come": (0.07, {"state": lambda state: False}),
     "No state has come for": (0.075, {"state": lambda state: put(state, "tick", 0)}),
-    "No odometry": (0.28, {"odometry": lambda odometry: False}),
-    "No odometry has": (
-        0.3,
-        {"odometry": lambda odometry: put(odometry.header, "stamp", rehearsal.messages.Time(3, 0))},
-    ),
-    "No map": (1.2, {"map": lambda ground: False}),
-    "No map has": (1.3, {"map": lambda ground: put(ground, "stamp", 2.2)}),
-    "stamped": (0.2, {"map": lambda ground: put(ground, "stamp", ground.stamp - 2.1)}),
-    "in the frame 'odom', but the map in 'map'": (0.2, {"map": lambda ground: put(ground, "frame", "map")}),
     "tilted by 50 degrees": (TICK, {"state": lambda s: put(s.imu_state, "quaternion", [0.9063, 0, 0.4226, 0])}),
-    "unit length": (TICK, {"state": lambda state: put(state.imu_state, "quaternion", [0.0] * 4)}),
-    "state is not finite": (TICK, {"state": lambda state: put(state.motor_state[4], "dq", math.nan)}),
-    "not finite": (TICK, {"state": lambda state: put(state, "wireless_remote", REMOTE.pack(L2 | UP, math.nan, 0, 0))}),
-    "pose is not finite": (0.04, {"odometry": lambda odometry: put(odometry.pose.pose.position, "z", math.inf)}),
-    "base_lin_vel": (0.04, {"odometry": lambda odometry: put(odometry.twist.twist.linear, "z", math.nan)}),
-    "which way is down": (0.02, {"odometry": lambda odometry: put(odometry.pose.pose.orientation, "x", 1.0)}),
+    "unit length": (0.07, {"state": lambda state: put(state.imu_state, "quaternion", [0.0] * 4)}),
+    "readings are not finite": (0.07, {"state": lambda state: put(state.motor_state[4], "dq", math.nan)}),
+    "right_knee_joint is hot: 86 C": (0.025, heat(86, 30)),
+    "121 C in its winding. That is past": (0.025, heat(30, 121)),
 }
+STOPPED = {
+    "No odometry": (1.05, {"odometry": lambda odometry: False}),
+    "No odometry has": (1.05, {"odometry": lambda odometry: vars(odometry.header.stamp).update(sec=2, nanosec=0)}),
+    "No odometry has come": (1.05, {"odometry": lambda odometry: put(odometry.pose.pose.position, "z", math.inf)}),
+    "jumped": (0.35, {"odometry": lambda odometry: put(odometry.pose.pose.position, "y", 0.2)}),
+    "has jumped": (0.35, {"odometry": lambda odometry: vars(odometry.pose.pose.orientation).update(z=0.1, w=0.995)}),
+    "odometry has jumped": (0.35, {"odometry": lambda odometry: vars(odometry.pose.pose.orientation).update(x=1, w=0)}),
+    "No map": (1.25, {"map": lambda ground: False}),
+    "No map has": (1.45, {"map": lambda ground: put(ground, "stamp", 2.2)}),
+    "stamped": (1.25, {"map": lambda ground: put(ground, "stamp", ground.stamp - 2.1)}),
+    "in the frame 'odom', but the map in 'map'": (1.25, {"map": lambda ground: put(ground, "frame", "map")}),
+    "lost the ground": (1.25, {"map": lambda ground: put(ground, "heights", ground.heights * np.nan)}),
+    "moved the ground": (1.25, {"map": lambda ground: put(ground, "heights", ground.heights + 0.3)}),
+    "remote is lost": (0.025, {"state": lambda state: put(state, "wireless_remote", REMOTE.pack(0, math.nan, 0, 0))}),
+    "The remote is lost": (3.05, {"state": lambda state: put(state, "wireless_remote", bytes(40))}),
+    "85 C at its casing and 120 C in its winding. Let it cool": (0.025, heat(85, 120)),
+    "error 0x4": (0.025, {"state": lambda state: put(state.motor_state[28], "motorstate", 4)}),
+}
+FORWARD = (0, 0, 1)
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-def test_every_fault_ends_in_damping_in_time_and_stays_there(rig, caplog, cause):
-    within, edit = FAULTS[cause]
+@pytest.mark.parametrize("cause", STOPPED)
+def test_other_faults_stop_it_until_they_are_gone_and_there_is_a_new_press(rig, cause):
+    (within, edit), controller = STOPPED[cause], rig.controller
+    assert rig.run(within, 0, FORWARD, **edit) == Mode.WALK and cause in controller.stopped
+    rig.run(0.02, R2, FORWARD, **edit)
+    assert rig.run(0.7, 0, FORWARD) == Mode.WALK and not controller.runtime.inputs["command"].any()
+    np.testing.assert_allclose(controller.pose(), [0, 0, 0.78, 0], atol=0.06)
+    rig.run(0.1, R2 | A, FORWARD)
+    np.testing.assert_allclose(controller.runtime.inputs["command"], [[0.8, 0, 0]])
+
+
+def test_a_warm_motor_is_named_once_and_one_bad_message_of_any_kind_stops_nothing(rig, caplog):
+    rig.run(0.5, 0, FORWARD, **heat(72, 30))
+    assert caplog.text.count("right_knee_joint is hot") == 1
+    rig.run(0.02, 0, FORWARD, **DAMPED["unit length"][1], **STOPPED["jumped"][1])
+    rig.run(0.2, 0, FORWARD, **STOPPED["lost the ground"][1])
+    assert rig.run(1.5, 0, FORWARD) == Mode.WALK and rig.controller.command[0] == 0.8
+
+
+@pytest.mark.parametrize("map_follows", [False, True])
+def test_after_a_jump_it_walks_on_only_if_the_map_has_jumped_along(exported, caplog, map_follows):
+    rig = Rig(exported)
+    rig.ground.heights[115:] += 0.15  # a step 0.6 m ahead
+    rig.stand(), rig.run(0.1, R2 | A)
+    jump = {"odometry": lambda odometry: put(odometry.pose.pose.position, "x", 0.3)}
+    if map_follows:
+        jump["map"] = lambda ground: put(ground, "corner", (ground.corner[0] + 0.3, ground.corner[1]))
+    for seconds, buttons in ((1.0, 0), (0.1, R2 | A)):
+        rig.run(seconds, buttons, FORWARD, **jump)
+        ahead = rig.controller.runtime.inputs["heights"][0, [34, 38], 16]  # 0.5 and 0.7 m
+        assert ahead[1] - ahead[0] == pytest.approx(0.15, abs=0.03)
+    assert rig.controller.command.any() == map_follows == ("the map has not" not in caplog.text)
+
+
+def test_another_controller_stops_a_walk_and_ends_a_passive_program(rig):
+    rig.controller.on_rival_command(rig.robot.data.time)
+    assert rig.run(0.1, 0, FORWARD) == Mode.WALK and "L2+R2" in rig.controller.stopped
+    rig.run(TICK, L2 | B)
+    with pytest.raises(InputError, match=r"L2\+R2"):
+        rig.controller.on_rival_command(rig.robot.data.time)
+
+
+@pytest.mark.parametrize("cause", DAMPED)
+def test_the_worst_faults_end_in_damping_in_time_and_stays_there(rig, caplog, cause):
+    within, edit = DAMPED[cause]
     rig.run(TICK, L2 | UP)
     with caplog.at_level(logging.WARNING):
         assert rig.run(within, L2 | UP, **edit) == Mode.PASSIVE
@@ -156,9 +211,10 @@ def test_every_fault_ends_in_damping_in_time_and_stays_there(rig, caplog, cause)
     assert rig.run(0.5, L2 | UP) == Mode.PASSIVE and not rig.controller.motors.stiffness.any()
 
 
-def test_a_stall_of_the_program_ends_in_damping(rig):
-    rig.ticks += 20
-    assert rig.run(TICK) == Mode.PASSIVE
+@pytest.mark.parametrize(("seconds", "mode"), [(0.1, Mode.WALK), (0.3, Mode.PASSIVE)])
+def test_only_a_long_stall_of_the_program_ends_in_damping(rig, seconds, mode):
+    rig.ticks += round(seconds / TICK)
+    assert rig.run(TICK) == mode
 
 
 @pytest.mark.parametrize("target", [math.nan, 9.0])
@@ -170,9 +226,23 @@ def test_bad_targets_from_the_file_never_reach_the_motors(rig, monkeypatch, targ
 
 @pytest.mark.parametrize(
     ("edit", "cause"),
-    [({"map": lambda ground: False}, "No map has come yet"),
-     ({"odometry": lambda odometry: put(odometry.pose.pose.position, "z", 1.25)}, "1.25 m above the map")],
-)  # fmt: skip
+    [
+        ({"map": lambda ground: False}, "No map has come yet"),
+        ({"odometry": lambda odometry: put(odometry.pose.pose.position, "z", 1.25)}, "above the map"),
+        ({"odometry": lambda odometry: vars(odometry.pose.pose.orientation).update(x=1, w=0)}, "which way is down"),
+        (
+            {
+                "map": lambda ground: put(
+                    ground,
+                    "heights",
+                    np.where(np.hypot(*ground.cell_centres()) < 1, np.nan, -0.15 * (ground.cell_centres()[0] > 0.7)),
+                )
+            },
+            "not level",
+        ),
+        (heat(80, 30), "Let it cool"),
+    ],
+)
 def test_a_robot_that_cannot_see_keeps_standing(exported, caplog, edit, cause):
     rig = Rig(exported)
     rig.ground.heights[:] = 0
@@ -198,47 +268,32 @@ def test_a_file_for_other_joints_and_a_missing_interface_are_refused(exported, t
     cases = {
         "29 joints in motor order": [tmp_path, "--rehearse"],
         "--interface eth0": [exported.parent],
-        "Unknown network interface 'nonesuch0'": [exported.parent, "--interface", "nonesuch0"],
-        "Did you mean 'boxes'": [exported.parent, "--rehearse", "boxs"],
+        "Did you mean 'torso'": [exported.parent, "--rehearse", "--odometry-frame", "toros"],
+        "A mounting is x, y, z": [exported.parent, "--rehearse", "--odometry-frame", 0, 0, 0.4],
+        "for --rehearse only": [exported.parent, "--interface", "lo", "--fault", "rival"],
     }
     for cause, arguments in cases.items():
         assert main(["deploy", *map(str, arguments)]) == 2 and cause in capsys.readouterr().err
-
-
-def test_each_joint_has_its_own_slot_and_the_crc_is_the_bitwise_one(rig):
-    motors = rig.controller.motors._replace(position=np.arange(29) / 100)
-    command = low_command(motors, 11)
-    assert [m.mode for m in command.motor_cmd] == [1] * 29 + [0] * 6 and (command.mode_pr, command.mode_machine) == (
-        0,
-        11,
-    )
-    knee, elbow = command.motor_cmd[9], command.motor_cmd[18]  # the right one and the left one
-    assert (knee.q, knee.kp, elbow.q, elbow.kp) == (0.09, 150, 0.18, 40)
-    assert (g1.JOINT_NAMES[9], g1.JOINT_NAMES[18]) == ("right_knee_joint", "left_elbow_joint")
-    words, register = [11 << 8], 0xFFFFFFFF
-    for m in command.motor_cmd:
-        words += [m.mode, *np.float32([m.q, m.dq, m.tau, m.kp, m.kd]).view(np.uint32).tolist(), 0]
-    for word in [*words, 0, 0, 0, 0]:
-        for bit in reversed(range(32)):
-            register = (register << 1 & 0xFFFFFFFF) ^ (0x04C11DB7 * (register >> 31 ^ word >> bit & 1))
-    assert command.crc == crc(command) == register
 
 
 def test_the_log_holds_the_odometrys_yaw_and_survives_a_full_disk(rig, tmp_path, caplog):
     turn = Rotation.from_euler("ZYX", [2.0, 0.1, -0.2])
     rig.robot.data.qpos[3:7] = turn.as_quat(scalar_first=True)
     drifted = (Rotation.from_euler("z", -1.0) * turn).as_quat(scalar_first=True).tolist()
-    journal = Journal(tmp_path)
+    rig.run(TICK, L2 | B)
+    rig.stand(state=lambda state: put(state.imu_state, "quaternion", drifted))
+    assert rig.run(0.1, R2 | A, state=lambda state: put(state.imu_state, "quaternion", drifted)) == Mode.WALK
+    recorder = Recorder(tmp_path)
     for _ in range(60):
         rig.run(0.02, state=lambda state: put(state.imu_state, "quaternion", drifted))
-        journal.record(rig.controller, rig.robot.data.time, rig.robot.data.time)
-    journal.writer.submit(int).result()
-    journal.file.close()
-    journal.file = type("Full", (), {"write": lambda *_: (_ for _ in ()).throw(OSError("No space")), "close": int})()
-    journal.record(rig.controller, rig.robot.data.time, 9)
-    journal.close()
+        recorder.record(rig.controller, rig.robot.data.time)
+    recorder.writer.submit(int).result()
+    recorder.file.close()
+    recorder.file = type("Full", (), {"write": lambda *_: (_ for _ in ()).throw(OSError("No space")), "close": int})()
+    recorder.record(rig.controller, 9)
+    recorder.close()
     assert "The log stops here: No space" in caplog.text
-    data = FootholdData.load(journal.path)
+    data = FootholdData.load(recorder.path)
     np.testing.assert_allclose(data.heading[:, 0], [[math.cos(2), math.sin(2)]] * 60, atol=1e-4)
     np.testing.assert_allclose(data.inputs[0, 0, 6:9], turn.inv().apply([0, 0, -1]), atol=1e-4)
 

@@ -105,6 +105,7 @@ def test_a_row_major_map_and_infinite_heights():
         (lambda m: setattr(m.data[1], "data", m.data[1].data[:-1]), "holds 27"),
         (lambda m: setattr(m.info, "length_x", 0.4), "do not make"),
         (lambda m: setattr(m.info, "resolution", 0.0), "do not make"),
+        (lambda m: vars(m.info.pose.orientation).update(z=0.1, w=0.995), "not the identity"),
         (lambda m: m.data[1].layout.dim.clear(), "labelled"),
         (lambda m: setattr(m.data[1].layout.dim[0], "size", 10**8), "limit is 4096"),
     ],

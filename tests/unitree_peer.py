@@ -1,4 +1,4 @@
-"""Run by test_wire.py in a Python that has Unitree's SDK. It answers each LowCmd with a LowState made of it."""
+"""Run by test_dds.py in a Python that has Unitree's SDK. It answers each LowCmd with a LowState made of it."""
 
 import sys
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import watchstep
 from watchstep.cli.parser import RUN_HELP, Parser
-from watchstep.errors import InputError
+from watchstep.errors import InputError, unknown
+
+FRAMES = ("pelvis", "torso", "mid360")
 
 
 def add_commands(root: Parser) -> None:
@@ -28,6 +30,8 @@ def add_commands(root: Parser) -> None:
     deploy.add_argument("--interface", metavar="NAME", help="the network interface that reaches the robot")
     deploy.add_argument("--domain", type=int, metavar="N", help="of DDS; default: 0, and 77 in a rehearsal")
     deploy.add_argument("--odometry-topic", default="rt/odom", metavar="NAME", help="default: %(default)s")
+    tracked = "what the odometry tracks: pelvis, torso, mid360, or X Y Z ROLL PITCH YAW on torso_link"
+    deploy.add_argument("--odometry-frame", nargs="+", metavar="FRAME", help=f"{tracked}; default: its child_frame_id")
     deploy.add_argument("--map-topic", default="rt/elevation_map", metavar="NAME", help="default: %(default)s")
     deploy.add_argument("--max-speed", type=float, default=0.8, metavar="M/S", help="at full stick; default: 0.8")
     deploy.add_argument("--mode-machine", type=int, metavar="N", help="vouch that this unknown one has 29 joints")
@@ -36,6 +40,8 @@ def add_commands(root: Parser) -> None:
         "--rehearse", nargs="?", const="boxes", metavar="TERRAIN", help="simulate the robot on loopback"
     )
     deploy.add_argument("--difficulty", type=float, default=0.0, metavar="D", help="of a rehearsal's terrain")
+    deploy.add_argument("--fault", metavar="NAME", help="to inject into a rehearsal, such as odometry-jump or map-dead")
+    deploy.add_argument("--fault-at", type=float, metavar="S", help="seconds into the walk at which it sets in")
     for parser in (drawn, deploy):
         parser.add_argument("--layer", default="elevation", metavar="NAME", help="of the map; default: %(default)s")
 
@@ -65,19 +71,39 @@ def _map(args: argparse.Namespace) -> None:
 def _deploy(args: argparse.Namespace) -> None:
     if not (args.interface or args.rehearse):
         raise InputError("Name the network interface that reaches the robot, as in --interface eth0; or --rehearse.")
+    if not args.rehearse and (args.fault or args.fault_at is not None):
+        raise InputError("--fault and --fault-at are for --rehearse only.")
 
-    from watchstep.deploy import Runtime, wire
+    from watchstep.deploy import Runtime
     from watchstep.deploy.controller import Controller
+
+    runtime = Runtime(Path(args.folder).expanduser())
+    controller = Controller(runtime, args.max_speed, args.mode_machine, _frame(args.odometry_frame))
+
+    from watchstep.deploy.dds import LOOPBACK, Network
     from watchstep.deploy.driver import drive
 
-    controller = Controller(Runtime(Path(args.folder).expanduser()), args.max_speed, args.mode_machine)
-    logs, topics = args.logs or controller.runtime.policy.path.parent / "logs", (args.odometry_topic, args.map_topic)
+    logs, topics = args.logs or runtime.policy.path.parent / "logs", (args.odometry_topic, args.map_topic)
     if not args.rehearse:
-        drive(controller, wire.Network(args.interface, args.domain or 0, *topics, args.layer), logs)
+        drive(controller, Network(args.interface, args.domain or 0, *topics, args.layer), logs)
         return
 
-    from watchstep.sim.mujoco import rehearsal
+    from watchstep.rehearsal.realtime import DOMAIN, rehearse
+    from watchstep.rehearsal.robot import Script
 
-    interface = args.interface or wire.LOOPBACK[sys.platform == "darwin"]
-    network = wire.Network(interface, rehearsal.DOMAIN if args.domain is None else args.domain, *topics, args.layer)
-    print(json.dumps(rehearsal.rehearse(controller, network, logs, rehearsal.Script(args.rehearse, args.difficulty))))
+    interface = args.interface or LOOPBACK[sys.platform == "darwin"]
+    network = Network(interface, DOMAIN if args.domain is None else args.domain, *topics, args.layer)
+    script = Script(fault=args.fault, fault_at=args.fault_at)
+    print(json.dumps(rehearse(controller, network, logs, script, args.rehearse, args.difficulty)))
+
+
+def _frame(words: list[str] | None) -> str | list[float] | None:
+    """The value of --odometry-frame: a name, or numbers."""
+    if not words:
+        return None
+    try:
+        return [float(word) for word in words]
+    except ValueError:
+        if (name := " ".join(words).lower()) not in FRAMES:
+            raise unknown("odometry frame", name, FRAMES) from None
+        return name

@@ -1,4 +1,4 @@
-"""`watchstep deploy`: the controller on the wire, with a second process that damps the motors if this one dies."""
+"""`watchstep deploy`: the controller on DDS, with a second process that damps the motors if this one dies."""
 
 from __future__ import annotations
 
@@ -15,81 +15,96 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from watchstep.deploy import wire
-from watchstep.deploy.controller import DAMPING, TIMEOUTS, Controller, Motors, log
-from watchstep.deploy.journal import Journal
+from watchstep.deploy.controller import DAMPING, STATE_TIMEOUT, Controller, MotorCommand, log
+from watchstep.deploy.dds import Bus, Network, low_command, messages, newest
 from watchstep.deploy.maps import ElevationMap
-from watchstep.deploy.wire import Bus, Network, messages, newest
+from watchstep.deploy.recorder import Recorder
 from watchstep.errors import InputError
 
-TICK = 0.005
+TICK, LISTEN_S = 0.005, 1.0
 FAREWELL_TICKS = 40
+EPOCH = time.time() - time.monotonic()
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 
 
 def drive(controller: Controller, network: Network, logs: str | Path, stop: Callable[[], bool] = lambda: False) -> Path:
     """Drive the robot until a signal comes or `stop()` is true, end in damping, and return the log's path."""
     bus = Bus(network)
-    inputs = _Inputs(bus, network)
     log.setLevel(logging.INFO)
-    with closing(Journal(Path(logs).expanduser())) as journal, _signalled() as signalled:
+    with closing(Recorder(Path(logs).expanduser())) as recorder, _signalled() as signalled:
 
         def stopped() -> bool:
             return signalled.is_set() or stop()
 
-        log.info(f"Passive. Waiting for the robot on {network.interface}; the log is {journal.path}.")
+        log.info(f"Passive. Waiting for the robot on {network.interface}; the log is {recorder.path}.")
         if dialect := bus.find_robot(stopped):
-            types = messages.DIALECTS[dialect]
-            commands, states = bus.writer("rt/lowcmd", types.LowCmd), bus.reader("rt/lowstate", types.LowState)
-
-            def send(motors: Motors) -> None:
-                commands.write(wire.low_command(motors, controller.state.mode_machine, types))
-
+            robot = _Connection(bus, network, messages.DIALECTS[dialect])
             with _guarded(network, dialect) as heartbeat:
-                started = time.monotonic()
-                try:
-                    while not stopped():
-                        now, steps = time.monotonic(), controller.steps
-                        inputs.feel(controller, newest(states), now)
-                        if controller.state:
-                            send(controller.tick(now))
-                            heartbeat(controller.state.mode_machine)
-                        if controller.steps > steps:
-                            journal.record(controller, now, now - started)
-                        inputs.look(controller, now)  # after the command, since a map takes milliseconds
-                        time.sleep(TICK - (time.monotonic() - started) % TICK)
-                finally:
-                    for _ in range(FAREWELL_TICKS if controller.state else 0):
-                        send(DAMPING)
-                        time.sleep(TICK)
+                if not signalled.wait(LISTEN_S) and newest(robot.rivals):
+                    controller.on_rival_command(_clock())
+                _control(controller, robot, recorder, heartbeat, stopped)
         log.info("Stopped, in damping." if controller.state else "Stopped. No command was sent.")
-    return journal.path
+    return recorder.path
 
 
-class _Inputs:
-    """Hands the controller what has come."""
+def _clock() -> float:
+    """Seconds since 1970, as ROS stamps count them, but steady when the computer's clock is set."""
+    return EPOCH + time.monotonic()
 
-    def __init__(self, bus: Bus, network: Network) -> None:
-        self.odometry, self.layer, self.complaint = (
-            bus.reader(network.odometry_topic, messages.Odometry),
-            network.layer,
-            "",
-        )
+
+def _control(
+    controller: Controller,
+    robot: _Connection,
+    recorder: Recorder,
+    heartbeat: Callable[[int], None],
+    stopped: Callable[[], bool],
+) -> None:
+    started = _clock()
+    try:
+        while not stopped():
+            now, steps = _clock(), controller.steps
+            robot.read_state(controller, now)
+            if controller.state:
+                robot.send(controller.tick(now), controller.state.mode_machine)
+                heartbeat(controller.state.mode_machine)
+            if controller.steps > steps:
+                recorder.record(controller, now - started)
+            robot.read_map(controller, now)  # after the command, since a map takes milliseconds
+            time.sleep(TICK - (_clock() - started) % TICK)
+    finally:
+        for _ in range(FAREWELL_TICKS if controller.state else 0):
+            robot.send(DAMPING, controller.state.mode_machine)
+            time.sleep(TICK)
+
+
+class _Connection:
+    """The robot's topics, in the dialect of `types`."""
+
+    def __init__(self, bus: Bus, network: Network, types: Any) -> None:
+        self.types, self.layer, self.complaint = types, network.layer, ""
+        self.commands, self.rivals = bus.writer("rt/lowcmd", types.LowCmd), bus.reader("rt/lowcmd", types.LowCmd)
+        self.states = bus.reader("rt/lowstate", types.LowState)
+        self.odometry = bus.reader(network.odometry_topic, messages.Odometry)
         # A map is many packets, so ask for lost ones again if its writer offers that.
-        self.sure_maps, self.any_maps = (
-            bus.reader(network.map_topic, messages.GridMap, sure) for sure in (True, False)
-        )
+        self.sure_maps = bus.reader(network.map_topic, messages.GridMap, reliable=True)
+        self.any_maps = bus.reader(network.map_topic, messages.GridMap)
 
-    def feel(self, controller: Controller, state: Any, now: float) -> None:
-        if state:
+    def send(self, motors: MotorCommand, mode_machine: int) -> None:
+        self.commands.write(low_command(motors, mode_machine, self.types))
+
+    def read_state(self, controller: Controller, now: float) -> None:
+        if state := newest(self.states):
             first = controller.state is None
             controller.on_state(state, now)
-            if first:
+            if first and controller.state:
                 log.info(f"A G1 is there (mode_machine {state.mode_machine}). Press L2+Up to stand.")
         if odometry := newest(self.odometry):
             controller.on_odometry(odometry, now)
+        other = newest(self.rivals)
+        if other and other.crc != low_command(DAMPING, other.mode_machine, self.types).crc:  # not our own guard's
+            controller.on_rival_command(now)
 
-    def look(self, controller: Controller, now: float) -> None:
+    def read_map(self, controller: Controller, now: float) -> None:
         if ground := newest(self.sure_maps if self.sure_maps.get_matched_publications() else self.any_maps):
             try:
                 controller.on_map(ElevationMap.from_message(ground, self.layer), now)
@@ -145,7 +160,7 @@ def _guard(network: Network, types: Any) -> None:
     print("ready", flush=True)
     if not (beat := beats.get()):
         return
-    damping, patience = wire.low_command(DAMPING, beat[-1], types), TIMEOUTS["state"] + 2 * TICK
+    damping, patience = low_command(DAMPING, beat[-1], types), STATE_TIMEOUT + 2 * TICK
     while beat:
         with suppress(queue.Empty):
             beat = beats.get(timeout=patience)

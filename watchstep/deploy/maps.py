@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from watchstep.errors import InputError, unknown
+from watchstep.frames import rotate
 
 MAX_CELLS = 4096 * 4096
 
@@ -29,6 +31,16 @@ class ElevationMap:
         inside = (i >= 0) & (i < self.heights.shape[0]) & (j >= 0) & (j < self.heights.shape[1])
         i, j = (np.where(inside, index, 0).astype(np.intp) for index in (i, j))
         return np.where(inside, self.heights[i, j], np.nan)
+
+    def around(self, pose: Sequence[float], points: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """The heights relative to a `pose` of x, y, z and yaw, at `points` x and y in its heading frame."""
+        x, y = rotate(*points, math.cos(pose[3]), math.sin(pose[3]))
+        return self.height(x + pose[0], y + pose[1]) - pose[2]
+
+    def cell_centres(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their x as a column, and their y as a row."""
+        x, y = ((np.arange(cells) + 0.5) * self.resolution for cells in self.heights.shape)
+        return self.corner[0] + x[:, None], self.corner[1] + y[None]
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
@@ -63,9 +75,14 @@ class ElevationMap:
                 f"The map's {buffer.shape[0]} x {buffer.shape[1]} cells of {info.resolution} m do not make "
                 f"{info.length_x} x {info.length_y} m at a finite place."
             )
-        heights = np.roll(buffer, (-int(message.outer_start_index), -int(message.inner_start_index)), (0, 1))[
-            ::-1, ::-1
-        ]
+        turn = info.pose.orientation
+        if not math.hypot(turn.x, turn.y, turn.z) < 1e-3:
+            raise InputError(
+                f"The map's orientation (xyzw) is {turn.x:g}, {turn.y:g}, {turn.z:g}, {turn.w:g}, not the identity. "
+                "Publish it along the axes of its frame."
+            )
+        start = int(message.outer_start_index), int(message.inner_start_index)
+        heights = np.roll(buffer, np.negative(start), (0, 1))[::-1, ::-1]
         corner = centre.x - info.length_x / 2, centre.y - info.length_y / 2
         known = np.where(np.isfinite(heights), heights, np.nan)
         return cls(known, corner, info.resolution, header.frame_id.lstrip("/"), seconds(header.stamp))

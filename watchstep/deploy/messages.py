@@ -1,4 +1,4 @@
-"""The DDS types on the wire: Unitree's `unitree_hg`, and ROS 2's Odometry and GridMap, under their DDS names."""
+"""The DDS types: Unitree's `unitree_hg`, and ROS 2's Odometry and GridMap, under their DDS names."""
 
 # mypy: disable-error-code="misc"
 from types import SimpleNamespace
@@ -22,26 +22,40 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
 def _unitree(octet: Any) -> SimpleNamespace:
     motor_cmd = _struct("unitree_hg/MotorCmd", mode=octet, **_all(float32, "q dq tau kp kd"), reserve=uint32)
     imu_state = _struct(
-        "unitree_hg/IMUState", quaternion=array[float32, 4], **_all(array[float32, 3], "gyroscope accelerometer rpy"),
+        "unitree_hg/IMUState",
+        quaternion=array[float32, 4],
+        **_all(array[float32, 3], "gyroscope accelerometer rpy"),
         temperature=int16,
-    )  # fmt: skip
+    )
     motor_state = _struct(
-        "unitree_hg/MotorState", mode=octet, **_all(float32, "q dq ddq tau_est"), temperature=array[int16, 2],
-        vol=float32, sensor=array[uint32, 2], motorstate=uint32, reserve=array[uint32, 4],
-    )  # fmt: skip
+        "unitree_hg/MotorState",
+        mode=octet,
+        **_all(float32, "q dq ddq tau_est"),
+        temperature=array[int16, 2],
+        vol=float32,
+        sensor=array[uint32, 2],
+        motorstate=uint32,
+        reserve=array[uint32, 4],
+    )
     modes, tail = _all(octet, "mode_pr mode_machine"), {"reserve": array[uint32, 4], "crc": uint32}
     low_cmd = _struct("unitree_hg/LowCmd", **modes, motor_cmd=array[motor_cmd, MOTOR_SLOTS], **tail)
     low_state = _struct(
-        "unitree_hg/LowState", version=array[uint32, 2], **modes, tick=uint32, imu_state=imu_state,
-        motor_state=array[motor_state, MOTOR_SLOTS], wireless_remote=array[octet, 40], **tail,
-    )  # fmt: skip
+        "unitree_hg/LowState",
+        version=array[uint32, 2],
+        **modes,
+        tick=uint32,
+        imu_state=imu_state,
+        motor_state=array[motor_state, MOTOR_SLOTS],
+        wireless_remote=array[octet, 40],
+        **tail,
+    )
     return SimpleNamespace(
         MotorCmd=motor_cmd, LowCmd=low_cmd, ImuState=imu_state, MotorState=motor_state, LowState=low_state
     )
 
 
 DIALECTS = {"0.10": _unitree(byte), "11": _unitree(uint8)}
-"""The same bytes on the wire, but Cyclone DDS 0.10 and 11 describe a uint8 differently, and then never connect."""
+"""The same bytes are sent, but Cyclone DDS 0.10 and 11 describe a uint8 differently, and then never connect."""
 UNITREE = DIALECTS["0.10"]
 """That of Unitree's own SDK."""
 
@@ -63,6 +77,11 @@ Layout = _struct("std_msgs/MultiArrayLayout", dim=sequence[Dimension], data_offs
 Floats = _struct("std_msgs/Float32MultiArray", layout=Layout, data=sequence[float32])
 GridMapInfo = _struct("grid_map_msgs/GridMapInfo", **_all(float64, "resolution length_x length_y"), pose=Pose)
 GridMap = _struct(
-    "grid_map_msgs/GridMap", header=Header, info=GridMapInfo, **_all(sequence[str], "layers basic_layers"),
-    data=sequence[Floats], outer_start_index=uint16, inner_start_index=uint16,
-)  # fmt: skip
+    "grid_map_msgs/GridMap",
+    header=Header,
+    info=GridMapInfo,
+    **_all(sequence[str], "layers basic_layers"),
+    data=sequence[Floats],
+    outer_start_index=uint16,
+    inner_start_index=uint16,
+)

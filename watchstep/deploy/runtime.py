@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import csv
 import hashlib
 import json
 import math
 import re
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
 
+from watchstep.deploy.kinematics import JOINT_NAMES, LOWER, UPPER
 from watchstep.deploy.maps import ElevationMap
 from watchstep.errors import InputError, check_format
-from watchstep.frames import rotate
 
 EXPORT_FORMAT = 1
 CHECKSUM_KEY = "watchstep_sha256"
-_LINKS = list(csv.DictReader((resources.files("watchstep") / "robot/g1_links.csv").read_text("utf-8").splitlines()))[1:]
-JOINT_NAMES = [f"{link['joint']}_joint" for link in _LINKS]
-LOWER, UPPER = (np.array([float(link[side]) for link in _LINKS]) for side in ("lower", "upper"))
 
 
 class Fault(InputError):
-    """Going on would not be safe. The motors should go to damping."""
+    """Going on would not be safe. The message says why."""
 
 
 class Readings(NamedTuple):
@@ -139,8 +134,7 @@ class Runtime:
                 raise Fault(f"{name} must be {self.policy.shapes[name][1]} finite numbers; got {value[0]}.")
         if not math.isfinite(sum(pose)):
             raise Fault(f"The pose is not finite: {pose}.")
-        x, y = rotate(*self.points, math.cos(pose[3]), math.sin(pose[3]))
-        heights = (ground.height(x + pose[0], y + pose[1]) - pose[2]).astype(np.float32, copy=False)
+        heights = ground.around(pose, self.points).astype(np.float32, copy=False)
         self.inputs = inputs | {"heights": heights[None], "state": self.state}
         self.outputs = self.policy(self.inputs)
         if not within_limits(self.outputs[0]):

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from watchstep import units
 from watchstep.config import STEP_DT
 from watchstep.deploy.controller import Mode
-from watchstep.deploy.journal import GROUPS
+from watchstep.deploy.recorder import GROUPS
 from watchstep.errors import InputError
 from watchstep.frames import heading, rotate
 from watchstep.perception import plausibility

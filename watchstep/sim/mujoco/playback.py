@@ -36,8 +36,11 @@ class MapFaults:
 class SimulatedG1:
     """At a 2 ms physics step, with noisy sensors and an 8 m map of 4 cm cells, as a common mapper makes it."""
 
-    def __init__(self, tile: Tile, noise: NoiseConfig | None = None, seed: int = 0) -> None:
-        spec = g1_spec(RobotConfig(body="full", substeps=SUBSTEPS))
+    def __init__(
+        self, tile: Tile, noise: NoiseConfig | None = None, seed: int = 0, spec: mujoco.MjSpec | None = None
+    ) -> None:
+        """`spec` is another model of the G1, with the same physics step and a position actuator on each joint."""
+        spec = spec or g1_spec(RobotConfig(body="full", substeps=SUBSTEPS))
         add_tile(spec, tile)
         self.model, self.tile = spec.compile(), tile
         self.data, self.noise, self.rng = mujoco.MjData(self.model), noise or NoiseConfig(), np.random.default_rng(seed)
@@ -104,11 +107,17 @@ class Walk:
 
 
 def walk(
-    policy: str | Path | OnnxPolicy, tile: Tile,
+    policy: str | Path | OnnxPolicy,
+    tile: Tile,
     command: Sequence[float] | Callable[[float], Sequence[float]] = (0.6, 0, 0),
-    seconds: float = 8.0, noise: NoiseConfig | None = None, delay: float = 0.01, seed: int = 0,
-    faults: MapFaults | None = None, steer: bool = False, goal: float = np.inf,
-) -> Walk:  # fmt: skip
+    seconds: float = 8.0,
+    noise: NoiseConfig | None = None,
+    delay: float = 0.01,
+    seed: int = 0,
+    faults: MapFaults | None = None,
+    steer: bool = False,
+    goal: float = np.inf,
+) -> Walk:
     """Walk from the middle of `tile`, with a new map five times a second, until a fall or the end.
 
     Args:

@@ -1,6 +1,7 @@
 """Real processes, in real time, over DDS on loopback and on domains other than the robot's."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -12,10 +13,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytest.importorskip("cyclonedds", reason="cyclonedds is not installed; docs/hardware.md says how to build it")
+
 from watchstep import FootholdData, make_tile
-from watchstep.deploy.controller import L2, REMOTE, UP, Motors
-from watchstep.deploy.wire import LOOPBACK, Bus, Network, low_command, messages, newest
-from watchstep.sim.mujoco import rehearsal
+from watchstep.cli import main
+from watchstep.deploy import Runtime
+from watchstep.deploy.controller import L2, REMOTE, UP, MotorCommand
+from watchstep.deploy.dds import LOOPBACK, Bus, Network, crc, low_command, messages, newest
+from watchstep.rehearsal import realtime
+from watchstep.rehearsal.robot import MockRobot, Script
+from watchstep.robot import g1
 from watchstep.sim.mujoco.playback import SimulatedG1
 
 pytestmark = pytest.mark.realtime
@@ -30,12 +37,53 @@ def test_one_command_rehearses_standing_walking_over_boxes_and_stopping(exported
     assert (report["fell"], report["refused"], report["damped"]) == (False, 0, True), done.stderr
     assert report["distance_m"] > 2.5 and report["final_speed"] < 0.3  # it sways, and may take a step to balance
     assert [line.split()[2] for line in Path(report["log"]).with_suffix(".txt").read_text().splitlines()] == [
-        "Passive.", "A", "Standing.", "Walking.", "Passive:", "Stopped,",
-    ]  # fmt: skip
+        "Passive.",
+        "A",
+        "Standing.",
+        "Walking.",
+        "Passive:",
+        "Stopped,",
+    ]
     walk = FootholdData.load(report["log"])  # 1 s of standing, 6 of walking, 2 of standing
     assert (walk.base_pos[-1] - walk.base_pos[-51]).norm() < 0.15
     touchdowns = walk.touchdowns()
     assert 12 <= touchdowns[50:350].sum() <= 18 and touchdowns[-50:].sum() <= 1
+
+
+def test_each_joint_has_its_own_slot_and_the_crc_is_the_bitwise_one(exported):
+    runtime = Runtime(exported)
+    motors = MotorCommand(np.arange(29) / 100, runtime.stiffness, runtime.damping)
+    command = low_command(motors, 11)
+    assert [m.mode for m in command.motor_cmd] == [1] * 29 + [0] * 6 and (command.mode_pr, command.mode_machine) == (
+        0,
+        11,
+    )
+    knee, elbow = command.motor_cmd[9], command.motor_cmd[18]  # the right one and the left one
+    assert (knee.q, knee.kp, elbow.q, elbow.kp) == (0.09, 150, 0.18, 40)
+    assert (g1.JOINT_NAMES[9], g1.JOINT_NAMES[18]) == ("right_knee_joint", "left_elbow_joint")
+    words, register = [11 << 8], 0xFFFFFFFF
+    for m in command.motor_cmd:
+        words += [m.mode, *np.float32([m.q, m.dq, m.tau, m.kp, m.kd]).view(np.uint32).tolist(), 0]
+    for word in [*words, 0, 0, 0, 0]:
+        for bit in reversed(range(32)):
+            register = (register << 1 & 0xFFFFFFFF) ^ (0x04C11DB7 * (register >> 31 ^ word >> bit & 1))
+    assert command.crc == crc(command) == register
+
+
+def test_the_driver_refuses_to_share_the_motors_and_sends_nothing(exported, tmp_path):
+    command = [sys.executable, "-m", "watchstep", "deploy", exported.parent, "--rehearse", "--fault", "rival"]
+    done = subprocess.run([*command, "--logs", tmp_path], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and "L2+R2" in done.stderr and "A G1 is there" not in done.stderr
+
+
+def test_wrong_names_are_refused(exported, capsys):
+    cases = {
+        "Unknown network interface 'nonesuch0'": ["--interface", "nonesuch0"],
+        "Did you mean 'boxes'": ["--rehearse", "boxs"],
+        "Did you mean 'map-dead'": ["--rehearse", "--fault", "map_dead"],
+    }
+    for cause, arguments in cases.items():
+        assert main(["deploy", str(exported.parent), *arguments]) == 2 and cause in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -45,21 +93,27 @@ def bus():
 
 @pytest.mark.parametrize(
     ("end", "dialect"),
-    [("state cut", "0.10"), ("SIGTERM", "0.10"), ("SIGINT", "11"), ("SIGKILL", "11"), ("SIGSTOP", "0.10"),
-     ("23 joints", "0.10")],
-)  # fmt: skip
+    [
+        ("state cut", "0.10"),
+        ("SIGTERM", "0.10"),
+        ("SIGINT", "11"),
+        ("SIGKILL", "11"),
+        ("SIGSTOP", "0.10"),
+        ("23 joints", "0.10"),
+    ],
+)
 def test_the_exported_driver_damps_the_motors_whatever_ends_it(exported, tmp_path, bus, end, dialect):
-    types, robot = messages.DIALECTS[dialect], SimulatedG1(make_tile("flat"))
+    gc.collect()  # the last case's writer, which may be of the other dialect
+    types, robot = messages.DIALECTS[dialect], MockRobot(SimulatedG1(make_tile("flat")), Script())
     states, commands = bus.writer("rt/lowstate", types.LowState), bus.reader("rt/lowcmd", types.LowCmd)
     command = [sys.executable, "watchstep.pyz", "deploy", ".", "--interface", LOCAL, "--domain", str(DOMAIN)]
     driver = subprocess.Popen([*command, "--logs", tmp_path], cwd=exported.parent, start_new_session=True)
 
     def wait_for(stiff, send=True, machine=5):
         for tick in range(1, 10_000):
-            state = rehearsal.low_state(
-                robot, time.time_ns() // 10**6 % 2**32, REMOTE.pack((L2 | UP) * (tick // 10 % 2), 0, 0, 0)
-            )
-            state.mode_machine = machine
+            state = robot.state()
+            state.tick, state.mode_machine = time.time_ns() // 10**6 % 2**32, machine
+            state.wireless_remote = REMOTE.pack((L2 | UP) * (tick // 10 % 2), 0, 0, 0)
             if send:
                 states.write(types.LowState(**vars(state)))
             if (heard := newest(commands)) and any(m.kp for m in heard.motor_cmd) == stiff:
@@ -85,13 +139,13 @@ def test_the_exported_driver_damps_the_motors_whatever_ends_it(exported, tmp_pat
 
 
 def test_the_simulated_robot_ignores_commands_with_a_wrong_crc(monkeypatch):
-    good = low_command(Motors(np.zeros(29), np.zeros(29), np.ones(29)), 5)
-    bad = low_command(Motors(np.zeros(29), np.ones(29), np.ones(29)), 5)
+    good = low_command(MotorCommand(np.zeros(29), np.zeros(29), np.ones(29)), 5)
+    bad = low_command(MotorCommand(np.zeros(29), np.ones(29), np.ones(29)), 5)
     bad.crc ^= 1
     heard = iter([good, bad, bad])
-    monkeypatch.setattr(rehearsal, "newest", lambda reader: next(heard, None))
-    monkeypatch.setattr(rehearsal.Script, "end", 0.1)
-    report = rehearsal.simulate(Network(LOCAL, DOMAIN + 1), rehearsal.Script("flat"))
+    monkeypatch.setattr(realtime, "newest", lambda reader: next(heard, None))
+    monkeypatch.setattr(Script, "end", 0.1)
+    report = realtime.simulate(Network(LOCAL, DOMAIN + 1), Script(), "flat", 0)
     assert (report["commands"], report["refused"], report["damped"]) == (1, 2, True)
 
 
@@ -106,7 +160,7 @@ def test_unitrees_own_sdk_accepts_our_commands_and_we_read_its_messages():
         types = messages.DIALECTS[bus.find_robot(lambda: time.monotonic() > deadline)]
         commands, states = bus.writer("rt/lowcmd", types.LowCmd), bus.reader("rt/lowstate", types.LowState)
         while len(answers) < 200 and time.monotonic() < deadline:
-            command = low_command(Motors(*rng.uniform(-3, 200, (3, 29))), int(rng.integers(256)), types)
+            command = low_command(MotorCommand(*rng.uniform(-3, 200, (3, 29))), int(rng.integers(256)), types)
             commands.write(sent.setdefault(command.crc, command))
             time.sleep(0.01)
             if state := newest(states):

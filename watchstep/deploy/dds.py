@@ -13,7 +13,7 @@ from xml.sax.saxutils import quoteattr
 
 import numpy as np
 
-from watchstep.deploy.controller import Motors
+from watchstep.deploy.controller import MotorCommand
 from watchstep.errors import InputError, check_range, unknown
 
 try:
@@ -26,7 +26,10 @@ try:
 
     from watchstep.deploy import messages
 except ImportError:
-    raise InputError("The robot's wire needs cyclonedds. Run `pip install cyclonedds`.") from None
+    raise InputError(
+        "Driving and rehearsing need cyclonedds. Run `pip install cyclonedds`. Where it has no wheel, as on a Jetson "
+        "or under Python 3.14, build its C library first: an export's STEPS.md has the commands."
+    ) from None
 
 LOOPBACK = ("lo", "lo0")
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -77,9 +80,10 @@ class Bus:
         return None
 
     def reader(self, topic: str, kind: Any, reliable: bool = False) -> DataReader:
-        """Keeps only the newest message. Unless `reliable`, it hears every kind of writer."""
+        """A reader of the newest message from other participants. Unless `reliable`, it hears every kind of writer."""
         reliability = Policy.Reliability.Reliable(0) if reliable else Policy.Reliability.BestEffort
-        return DataReader(self.participant, self._topic(topic, kind), Qos(reliability, Policy.History.KeepLast(1)))
+        qos = Qos(reliability, Policy.History.KeepLast(1), Policy.IgnoreLocal.Participant)
+        return DataReader(self.participant, self._topic(topic, kind), qos)
 
     def writer(self, topic: str, kind: Any) -> DataWriter:
         return DataWriter(self.participant, self._topic(topic, kind), Qos(Policy.History.KeepLast(1)))
@@ -107,7 +111,7 @@ def crc(command: Any) -> int:
     return int.from_bytes(reflected.to_bytes(4, "little").translate(_REVERSED), "big")
 
 
-def low_command(motors: Motors, mode_machine: int, types: Any = messages.UNITREE) -> Any:
+def low_command(motors: MotorCommand, mode_machine: int, types: Any = messages.UNITREE) -> Any:
     """The LowCmd for `motors`, with ankles and waist as pitch and roll. Spare slots stay disabled."""
     used = [types.MotorCmd(1, q, 0.0, 0.0, kp, kd, 0) for q, kp, kd in np.transpose(motors).tolist()]
     spare = [types.MotorCmd(0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)] * (messages.MOTOR_SLOTS - len(used))

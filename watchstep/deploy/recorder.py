@@ -1,4 +1,4 @@
-"""The deploy log: what the robot felt and was told, a row per control step. docs/formats.md has the columns."""
+"""The deploy log: the readings, commands and targets, a row per control step. docs/formats.md has the columns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from watchstep.deploy.controller import Controller, Mode, log
-from watchstep.deploy.runtime import JOINT_NAMES
+from watchstep.deploy.kinematics import JOINT_NAMES
 from watchstep.frames import heading, rotate
 
 JOINTS = [name.removesuffix("_joint") for name in JOINT_NAMES]
@@ -28,8 +28,8 @@ GROUPS = {
 }
 
 
-class Journal:
-    """Written by a thread of its own, so that a slow or full disk cannot make the robot fall."""
+class Recorder:
+    """The log's writer. It has a thread of its own, so that a slow or full disk cannot make the robot fall."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -41,22 +41,24 @@ class Journal:
         log.addHandler(self.events)
         self.writer = ThreadPoolExecutor(1)
 
-    def record(self, controller: Controller, now: float, elapsed: float) -> None:
-        readings, pose, ground = controller.readings(), controller.pose(now), controller.map
+    def record(self, controller: Controller, elapsed: float) -> None:
+        readings, pose, ground = controller.readings, controller.pose(), controller.perception.map
         cos, sin = np.cos(pose.yaw), np.sin(pose.yaw)
         # The IMU's tilt, turned to the odometry's yaw.
         imu_cos, imu_sin = heading(readings.base_quat)
         half = np.nan_to_num(pose.yaw - np.arctan2(imu_sin, imu_cos)) / 2
         w, z = rotate(readings.base_quat[0], readings.base_quat[3], np.cos(half), np.sin(half))
         quat = [w, *rotate(readings.base_quat[1], readings.base_quat[2], np.cos(half), np.sin(half)), z]
-        seen = np.full(8, np.nan)
+        predicted = np.full(8, np.nan)
         if controller.mode == Mode.WALK and ground:
             ahead, left = controller.runtime.outputs[1][0, -2:].T
             x, y = np.add(rotate(ahead, left, cos, sin), [[pose.x], [pose.y]])
-            seen[:2] = ground.stamp, np.isnan(controller.runtime.inputs["heights"]).mean()
-            seen[2 : 2 + 3 * len(x)] = np.column_stack([x, y, ground.height(x, y)]).ravel()
-        felt = [*readings[:2], controller.command, *readings[3:], controller.motors.position]
-        self.writer.submit(self._write, np.concatenate([[elapsed, controller.mode], pose[:3], quat, *felt, seen]))
+            predicted[:2] = ground.stamp, np.isnan(ground.around(pose, controller.runtime.points)).mean()
+            predicted[2 : 2 + 3 * len(x)] = np.column_stack([x, y, ground.height(x, y)]).ravel()
+        measured = [*readings[:2], controller.command, *readings[3:], controller.motors.position]
+        self.writer.submit(
+            self._write, np.concatenate([[elapsed, controller.mode], pose[:3], quat, *measured, predicted])
+        )
 
     def _write(self, row: np.ndarray) -> None:
         try:
