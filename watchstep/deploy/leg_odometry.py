@@ -17,6 +17,7 @@ from watchstep.deploy.runtime import Readings
 WEIGHT, MASS, LIFTED, LOADED = np.array([0, 0, 215.0]), 41.0, 15.0, 60.0
 ATTITUDE_LAG_S, LOAD_LAG_S, SLIP_LAG_S, LONGEST_FLIGHT_S = 0.1, 0.05, 0.015, 0.5
 STILL_LAGS_S, STILL_M = np.array([0.05, 0.3])[:, None, None], 0.01
+FORCE_LAG_S = 1.0
 FOOT_VARIANCE = 0.006**2
 VELOCITY_DRIFT, VELOCITY_DRIFT_WITH_IMU = 0.2, 0.04  # variances per second, as are the next three
 STANCE_DRIFT, SLIP_DRIFT, SWING_DRIFT = 1e-5, 6e-5, 3.0
@@ -37,6 +38,7 @@ class LegOdometry:
         self.load, self.moment = np.zeros(2), np.zeros(2)  # on each foot: upwards, and about its y axis
         self.residual = np.zeros((2, 3))  # how far each foot has lately been from where it should stay
         self.accelerometer, self.mean_up = np.zeros(3), 0.0
+        self.mean_force = WEIGHT.copy()  # what the weight seems to be, which changes with the pose
         self.times = np.full(HISTORY, -np.inf)
         self.poses = np.tile(np.eye(4), (HISTORY, 2, 1, 1))  # of the pelvis and the torso, oldest first
 
@@ -64,6 +66,7 @@ class LegOdometry:
         if now - self.supported_at < LONGEST_FLIGHT_S:
             self._filter(acceleration, drift, dt)
         else:
+            self.mean_force = WEIGHT.copy()
             self.state[1], self.state[2:] = 0, self.state[0] + self.soles
             self.covariance = np.diag([0, 0.01, FOOT_VARIANCE, FOOT_VARIANCE])
 
@@ -76,11 +79,12 @@ class LegOdometry:
         """The base's, and its drift: by the accelerometer if that changes and feels gravity, or else by the forces."""
         measured = self.attitude @ np.nan_to_num(accelerometer).clip(-160, 160)
         self.mean_up += dt * (measured[2] - self.mean_up)
+        self.mean_force += dt / FORCE_LAG_S * (forces.sum(0) - self.mean_force)
         alive = (accelerometer != self.accelerometer).any() and abs(self.mean_up - GRAVITY[2]) < 3
         self.accelerometer = accelerometer
         if alive:
             return measured - GRAVITY, VELOCITY_DRIFT_WITH_IMU
-        return (forces.sum(0) - WEIGHT) / MASS, VELOCITY_DRIFT
+        return (forces.sum(0) - self.mean_force) / MASS, VELOCITY_DRIFT
 
     def _filter(self, acceleration: np.ndarray, velocity_drift: float, dt: float) -> None:
         motion, share = np.eye(4), min(dt / SLIP_LAG_S, 1)
