@@ -1,7 +1,6 @@
 """Real processes, in real time, over DDS on loopback and on domains other than the robot's."""
 
 import contextlib
-import gc
 import json
 import os
 import signal
@@ -28,6 +27,7 @@ from watchstep.sim.mujoco.playback import SimulatedG1
 pytestmark = pytest.mark.realtime
 LOCAL = LOOPBACK[sys.platform == "darwin"]
 DOMAIN = 78
+DOMAINS = {"0.10": DOMAIN, "11": DOMAIN + 3}  # apart, since a case's writer may outlive it
 
 
 def test_one_command_rehearses_standing_walking_over_boxes_and_stopping(exported, tmp_path):
@@ -87,8 +87,8 @@ def test_wrong_names_are_refused(exported, capsys):
 
 
 @pytest.fixture(scope="module")
-def bus():
-    return Bus(Network(LOCAL, DOMAIN))
+def buses():
+    return {dialect: Bus(Network(LOCAL, domain)) for dialect, domain in DOMAINS.items()}
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ def bus():
         ("23 joints", "0.10"),
     ],
 )
-def test_the_exported_driver_damps_the_motors_whatever_ends_it(exported, tmp_path, bus, end, dialect):
-    gc.collect()  # the last case's writer, which may be of the other dialect
+def test_the_exported_driver_damps_the_motors_whatever_ends_it(exported, tmp_path, buses, end, dialect):
+    bus = buses[dialect]
     types, robot = messages.DIALECTS[dialect], MockRobot(SimulatedG1(make_tile("flat")), Script())
     states, commands = bus.writer("rt/lowstate", types.LowState), bus.reader("rt/lowcmd", types.LowCmd)
-    command = [sys.executable, "watchstep.pyz", "deploy", ".", "--interface", LOCAL, "--domain", str(DOMAIN)]
+    command = [sys.executable, "watchstep.pyz", "deploy", ".", "--interface", LOCAL, "--domain", str(DOMAINS[dialect])]
     driver = subprocess.Popen([*command, "--logs", tmp_path], cwd=exported.parent, start_new_session=True)
 
     def wait_for(stiff, send=True, machine=5):
