@@ -1,5 +1,5 @@
 # The whole lab, about 8 GB, on Linux. From the repository's root: conda env create -f environment.yml
-# Where Isaac Lab does not install, as on a Mac, delete its line and `isaac` from the last one.
+# Where Isaac Lab does not install, as on a Mac, delete its line and `isaac` from the last one; on Arm Linux, `deploy` too.
 name: watchstep
 channels:
   - conda-forge
@@ -15,4 +15,4 @@ dependencies:
       - pytorch-lightning
       - rsl-rl-lib==5.5.1
       - seaborn
-      - -e .[dev,isaac]
+      - -e .[dev,deploy,isaac]

@@ -5,6 +5,7 @@ from pathlib import Path
 import watchstep
 
 LAYERS = [
+    "errors frames",
     "deploy",
     "files process settings spreadsheets units tables registry presets config",
     "robot",

@@ -82,7 +82,7 @@ class TestTheFullRobot:
             robot = env.physics.robot
             angles = robot.data.joint_pos.torch[:, [robot.joint_names.index(name) for name in g1.JOINT_NAMES]].numpy()
         else:
-            angles = env.physics.state[:, [1 + env.physics.models[0].joint(n).qposadr[0] for n in g1.JOINT_NAMES]]
+            angles = env.physics.qpos[:, [env.physics.model.joint(n).qposadr[0] for n in g1.JOINT_NAMES]]
         moved = angles[:29] - angles[29]
         assert moved.argmax(axis=1).tolist() == list(range(29)) and moved.diagonal().min() > 0.04
         np.testing.assert_allclose(env.task.state.joint_pos, angles, atol=1e-6)

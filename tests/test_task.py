@@ -8,7 +8,10 @@ from watchstep.config import NO_REWARDS, STEP_DT, CommandConfig
 from watchstep.errors import TrainingError
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.frames import rotate
+from watchstep.learning.runner import new_policy, new_task
 from watchstep.perception.observer import Observer
+from watchstep.sim import open_env
+from watchstep.sim.mujoco.batch import Loop
 from watchstep.task.buffers import RandomStream
 from watchstep.task.commands import Commands
 from watchstep.task.curriculum import Curriculum, Episodes, TileAssignment
@@ -40,15 +43,15 @@ def test_a_hard_landing_does_not_sink_tunnel_or_overflow(robot):
             assert depth.max() < 0.055  # contacts are soft, and the foot covers 7 cm in a control step
             assert not env.task.exploded.any()
         assert depth.max() < 0.025 and depth.median() < 0.005
-        assert not any(data.warning.number.any() for data in env.physics.pool.datas)
+        assert not env.physics.batch.warning.any()
 
 
 def test_an_exploded_robot_is_reset_and_counted_and_many_stop_the_run():
     with start_runner(TINY) as runner:
-        runner.env.physics.state[3, 30] = np.nan
+        runner.env.physics.qvel[3, 7] = np.nan
         assert runner.iterate()["exploded"] == 1
         assert runner.ppo.storage.dones[0, 3] and runner.iterate()["exploded"] == 0
-        runner.env.physics.state[:10, 30] = np.inf
+        runner.env.physics.qvel[:10, 7] = np.inf
         with pytest.raises(TrainingError, match="physics state of 10 of 32"):
             runner.iterate()
 
@@ -192,16 +195,17 @@ def test_a_share_of_the_commands_is_broken_by_one_short_stand():
     assert steps[steps > 0].min() >= 122 and steps.max() == 125
 
 
-def test_a_head_start_on_a_second_thread_changes_nothing():
-    config = TINY.override({"randomisation.push_every_s": 0.2, "episode.length_s": 0.4})
-    states = []
-    for threads in (1, 2):
-        with start_runner(config.override({"threads": threads})) as runner, torch.no_grad():
-            for action in torch.randn(40, 32, 13, generator=torch.Generator().manual_seed(0)):
-                runner.env.step(action)
-            assert (runner.env.physics._ahead is not None) == (threads == 2)
-            states.append(runner.env.physics.state[:, 1:].copy())
-    np.testing.assert_array_equal(*states)
+def test_the_loop_for_older_releases_steps_as_mujocos_batch_does_on_any_number_of_threads(monkeypatch):
+    config, states = TINY.override({"randomisation.push_every_s": 0.2, "episode.length_s": 0.4}), []
+    for threads in (1, 2, 3):
+        if threads == 3:
+            monkeypatch.setattr("watchstep.sim.mujoco.physics.make_batch", lambda model, count, _: Loop(model, count))
+        with open_env(new_task(new_policy(config), Curriculum(config)), threads) as env, torch.no_grad():
+            for action in torch.randn(25, 32, 13, generator=torch.Generator().manual_seed(0)):
+                env.step(action)
+            states.append(env.physics.qpos.copy())
+    np.testing.assert_array_equal(states[0], states[1])
+    assert np.median(abs(states[0] - states[2]).max(1)) < 1e-4
 
 
 COMMANDS = np.array([[0, 0, 0], [0.8, 0, 0], [-0.5, 0, 0], [0, 0.4, 0], [0, -0.4, 0], [0, 0, 0.8]], dtype=float)

@@ -185,7 +185,7 @@ def test_corridor_walls(wall, low, high):
 
 
 def test_training_never_sees_the_tiles_of_any_other_seed():
-    trained = Curriculum(Config().override({"terrain.kinds": "boxes"})).atlas.tiles
+    trained = Curriculum(Config().override({"terrain.kinds": "boxes"})).tiles.tiles
     patterns = {np.sign(tile.boxes[:, 4]).tobytes() for tile in trained}
     assert len(patterns) == len(trained)
     assert not patterns & {np.sign(make_tile("boxes", 0, seed).boxes[:, 4]).tobytes() for seed in range(30)}
@@ -214,9 +214,9 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
         env.physics.place(torch.ones_like(env.task.nobody), start)
         env.observe()
         anchors = torch.cat([env.task.env.feet_pos_w[..., :2], xy[:, None]], dim=1).numpy()
-        env.physics.ground.update(np.zeros(60, int), anchors, xy.numpy())
-        for model, state in zip(env.physics.models, env.physics.state, strict=True):
-            near, expected = depths(model, state[1:37]), depths(whole, state[1:37])
+        env.physics.terrain.update(np.zeros(60, int), anchors)
+        for sim, qpos in enumerate(env.physics.qpos):
+            near, expected = depths(env.physics.batch.get_model(sim), qpos), depths(whole, qpos)
             touching += len(expected) > 0
             if tile.heights is None:
                 np.testing.assert_allclose(near, expected, atol=1e-6)

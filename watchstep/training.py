@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,10 +22,12 @@ from watchstep.files import write_output
 from watchstep.learning import ranks, runs, user_parts, warm_start
 from watchstep.learning.metrics import MetricsLog
 from watchstep.learning.policy import Policy
-from watchstep.learning.runner import Runner, new_training
+from watchstep.learning.runner import Runner, new_policy, new_task
+from watchstep.learning.workers import Workers, worker_count
 from watchstep.process import deferred_interrupt, keep_freed_memory, torch_threads
 from watchstep.settings import flatten
 from watchstep.sim import open_env, require_sim
+from watchstep.task.curriculum import Curriculum
 from watchstep.terrain.height_map import HeightMap
 
 Callback = Callable[[Mapping[str, float]], None]
@@ -81,11 +82,11 @@ def train(
         steps = min(stop_at or config.steps, config.steps)
         unwritten = ranks.on_first(lambda: not (folder / "config.yaml").exists())
         if saved is None or saved["env_steps"] < steps or unwritten:
-            runner = stack.enter_context(start_runner(config, height_map))
+            runner = stack.enter_context(start_runner(config, height_map, fork=True))
             if saved is not None:
-                runner.load(saved)
+                runner.everywhere(Runner.load, saved)
             else:
-                warm_start.apply(runner)
+                runner.everywhere(warm_start.apply)
                 _check_exportable(runner)
             del saved
             _learn(runner, folder, steps, progress, on_iteration)
@@ -93,15 +94,27 @@ def train(
 
 
 @contextmanager
-def start_runner(config: Config, height_map: HeightMap | None = None) -> Iterator[Runner]:
-    """A new runner on the config's simulator. The caller's random state and threads come back afterwards."""
+def start_runner(config: Config, height_map: HeightMap | None = None, fork: bool = False) -> Iterator[Runner]:
+    """A new runner on the config's simulator. The caller's random state and threads come back afterwards.
+
+    With `fork`, workers share out the environments, where that pays. An attention encoder's update takes far longer
+    than the physics, and spreads over threads by itself.
+    """
     device, threads = ranks.device(config.device), ranks.threads(config.threads)
     keep_freed_memory()
-    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(threads):
-        policy, task = new_training(config, height_map, device if config.sim == "isaac" else "cpu")
-        with open_env(task, threads) as env:
-            torch.manual_seed(config.seed + ranks.rank())
-            yield Runner(env, policy, device)
+    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]), torch_threads(1):
+        policy, terrain = new_policy(config), Curriculum(config, height_map)
+        fork = fork and ranks.count() == 1 and policy.observer.view.encoder in ("mlp", "cnn")
+        workers = Workers(worker_count(config, threads) if fork else 1)
+        with workers.forked(), torch_threads(threads if workers.count == 1 else 1):
+            terrain.keep(slice(workers.index, None, workers.count))
+            task = new_task(policy, terrain, device if config.sim == "isaac" else "cpu", workers.index)
+            with open_env(task, threads // workers.count) as env:
+                torch.manual_seed(config.seed + ranks.rank())
+                runner = Runner(env, policy, device, workers)
+                if workers.index:
+                    workers.serve(runner)
+                yield runner
 
 
 def plan(
@@ -159,10 +172,10 @@ def _check_exportable(runner: Runner) -> None:
     if user_parts.in_policy(runner.config):
         from watchstep.exporting import policy_file
 
-        policy = copy.deepcopy(runner.policy).cpu().eval()
-        policy.actor.bfloat16 = False
-        policy.observer.view.fitted.fill_(True)  # so that the foothold model is checked too
         with torch.random.fork_rng(devices=[]):
+            policy = Policy(runner.config).eval()
+            policy.load_weights(runner.policy.weights())
+            policy.observer.view.fitted.fill_(True)  # so that the foothold model is checked too
             policy_file(policy, env_steps=0)
 
 
@@ -220,10 +233,10 @@ def _learn(runner: Runner, folder: Path, steps: int, progress: bool, on_iteratio
         interrupt = stack.enter_context(deferred_interrupt())
         if not first:
             while runner.env_steps < total and not ranks.any_of(interrupt.is_set()):
-                runner.iterate()
+                runner.everywhere(Runner.iterate)
             return
         set_aside_after(folder, runner.env_steps)
-        runs.save_checkpoint(folder, runner.save())  # first, so that whatever else is left can resume
+        runs.save_checkpoint(folder, runner.everywhere(Runner.save))  # first, so that whatever else is left can resume
         write_output(folder / "config.yaml", config.to_yaml().encode())
         log = stack.enter_context(closing(MetricsLog(folder, runner.columns, runner.iteration)))
         bar = stack.enter_context(
@@ -238,16 +251,16 @@ def _learn(runner: Runner, folder: Path, steps: int, progress: bool, on_iteratio
         )
         saved_at = time.monotonic()
         while runner.env_steps < total and not ranks.any_of(interrupt.is_set()):
-            row = runner.iterate()
+            row = runner.everywhere(Runner.iterate)
             log.write(row)
             bar.set_postfix(reward=f"{row['mean_reward']:.2f}", level=f"{row['terrain_level']:.2f}", refresh=False)
             bar.update(stride)
             if time.monotonic() - saved_at >= config.checkpoint_every_s:
                 log.sync()
-                runs.save_checkpoint(folder, runner.save())
+                runs.save_checkpoint(folder, runner.everywhere(Runner.save))
                 saved_at = time.monotonic()
             if on_iteration:
                 with torch.random.fork_rng(devices=[]):
                     on_iteration(row)
         log.sync()
-        runs.save_checkpoint(folder, runner.save())
+        runs.save_checkpoint(folder, runner.everywhere(Runner.save))

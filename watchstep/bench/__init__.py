@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,16 +20,16 @@ import torch
 
 import watchstep
 from watchstep.bench import peer
-from watchstep.bench.baseline import baseline_rate
-from watchstep.config import STEP_DT, Config, Count
+from watchstep.config import STEP_DT, Config, Threads
 from watchstep.deploy import OnnxPolicy, Pose, Runtime
 from watchstep.errors import unknown
 from watchstep.graph import standing_inputs
 from watchstep.learning.networks import has_bfloat16
 from watchstep.learning.policy import Policy
+from watchstep.learning.runner import Runner
 from watchstep.learning.runs import Run
 from watchstep.perception.views import METHODS
-from watchstep.process import torch_threads
+from watchstep.process import thread_count, torch_threads
 from watchstep.settings import convert, flatten
 from watchstep.sim.mujoco.playback import SimulatedG1
 from watchstep.training import start_runner
@@ -46,29 +46,41 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return float(np.median(times))
 
 
-def _training(threads: int, scratch: Path) -> dict[str, float]:
-    """The default `train` from its call to its return, through one refit: start-up, logs and checkpoints included."""
-    config = Config(threads=threads)
-    steps = config.fpm.refit_every * config.steps_per_iteration
+def _scaling(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
+    """The default `train` for a million steps on 1, 2, 4, ... cores: its rate after the first quarter.
+
+    The serial share is the part of the work that, by Amdahl's law, would explain the speed-up.
+    """
+    rates = {}
+    for cores in sorted({*(2**power for power in range(threads.bit_length())), threads}):
+        metrics = watchstep.train(scratch / str(cores), steps=1e6, threads=cores, progress=False).metrics
+        spent = metrics.iloc[-1] - metrics.iloc[len(metrics) // 4]
+        rates[cores] = spent.env_steps / spent.wall_s
     return {
-        "steps_per_s": steps / seconds(lambda: watchstep.train(scratch / "run", config, steps=steps, progress=False))
+        f"{cores} core(s)": {
+            "steps_per_s": rate,
+            "speed_up": rate / rates[1],
+            "serial_share": (cores * rates[1] / rate - 1) / (cores - 1) if cores > 1 else np.nan,
+        }
+        for cores, rate in rates.items()
     }
 
 
-def _processes(threads: int, scratch: Path) -> dict[str, float]:
-    """The same steps and the one refit, in a process for each thread. Starting Python is timed too."""
-    config = Config()
-    iterations = -(-config.fpm.refit_every // threads)
-    steps = iterations * threads * config.steps_per_iteration
-    command = [
-        sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1",
-        f"--nproc-per-node={threads}", "-m", "watchstep", "train", f"--out={scratch / 'run'}", f"--steps={steps}",
-        f"--fpm.refit_every={iterations}", "--threads=1",
-    ]  # fmt: skip
-    try:
-        return {"steps_per_s": steps / seconds(partial(subprocess.run, command, check=True, capture_output=True))}
-    except subprocess.CalledProcessError as error:
-        raise OSError(f"torchrun failed: {error.stderr.decode(errors='replace')[-600:]}") from None
+def _learning(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
+    """The default `train` for two seeds: its minutes, terrain level and locomotion scores on the way."""
+    rows = {}
+    for seed, millions in itertools.product((0, 1), (4, 8)):
+        run = watchstep.train(
+            scratch / str(seed), resume=True, progress=False, seed=seed, steps=millions * 1e6, threads=threads
+        )
+        scores = watchstep.evaluate(run, episodes=20, threads=threads)
+        rows[f"seed {seed}, {millions} million steps"] = {
+            "minutes": run.metrics.wall_s.iloc[-1] / 60,
+            "terrain_level": run.terrain_level,
+            "train": scores["train"],
+            "ood": scores["ood"],
+        }
+    return rows
 
 
 def _paper(threads: int, scratch: Path) -> dict[str, float]:
@@ -94,9 +106,10 @@ def _unilab(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
         "UniLab with our collision shapes": peer.unilab_seconds(scratch, our_shapes=True),
     }
     for name, config in {"ours, the same task and network": same, "ours as it ships": Config(threads=threads)}.items():
-        with start_runner(config) as runner:
+        with start_runner(config, fork=True) as runner:
+            phases = [partial(runner.everywhere, phase) for phase in (Runner.collect, Runner.update)]
             rounds = range(steps // config.steps_per_iteration)
-            spent[name] = tuple(np.sum([(seconds(runner.collect), seconds(runner.update)) for _ in rounds], axis=0))
+            spent[name] = tuple(np.sum([list(map(seconds, phases)) for _ in rounds], axis=0))
     return {name: {"environment": steps / times[0], "with_ppo": steps / sum(times)} for name, times in spent.items()}
 
 
@@ -107,7 +120,7 @@ def _methods(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
         config = Config(perception=name, threads=threads)
         with start_runner(config.override({"terrain.kinds": "flat"})) as runner:
             updates = []
-            for _ in range(1 if name == "ame2" else 3):
+            for _ in range(3):
                 runner.collect()
                 updates.append(seconds(runner.update))
         run = Run(scratch / "model_0.pt", config, 0, 0, 0, Policy(config).eval())
@@ -173,8 +186,8 @@ def _widgets(threads: int, scratch: Path) -> dict[str, float]:
 
 
 PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
-    "training": _training,
-    "processes": _processes,
+    "scaling": _scaling,
+    "learning": _learning,
     "paper": _paper,
     "methods": _methods,
     "features": _features,
@@ -182,16 +195,14 @@ PARTS: dict[str, Callable[[int, Path], dict[str, Any]]] = {
     "widgets": _widgets,
     "unilab": _unilab,
 }
+TABLES = ("scaling", "learning", "methods", "features", "unilab")
 
 
-def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]:
-    """Run the named parts, or all. Each rate comes with its ratio to the plain baseline, timed before and after it.
-
-    `processes` runs only when it is named, since torchrun opens a port.
-    """
-    left_out = ["processes"] if os.environ.get(peer.VARIABLE) else ["processes", "unilab"]
+def bench(only: Sequence[str] | None = None, threads: int = 0) -> dict[str, Any]:
+    """Run the named parts; by default all but `learning`, which is long, and `unilab` where that is not set up."""
+    left_out = ["learning"] if os.environ.get(peer.VARIABLE) else ["learning", "unilab"]
     possible = [name for name in PARTS if name not in left_out]
-    threads, parts = convert("threads", threads, Count), list(only or possible)
+    threads, parts = thread_count(convert("threads", threads, Threads)), list(only or possible)
     for name in set(parts) - PARTS.keys():
         raise unknown("part", name, PARTS)
     machine = {
@@ -200,22 +211,15 @@ def bench(only: Sequence[str] | None = None, threads: int = 2) -> dict[str, Any]
         "bfloat16": has_bfloat16("cpu"),
     }
     results: dict[str, Any] = {"machine": machine | {"mujoco": mujoco.__version__, "torch": torch.__version__}}
-    baselines = [baseline_rate(threads)]
     for name in parts:
         print(f"Timing {name} ...", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = PARTS[name](threads, Path(scratch))
-        if "steps_per_s" in results[name]:
-            baselines.append(baseline_rate(threads))
-    results["baseline"] = {"steps_per_s": max(baselines)}
-    for name in parts:
-        for key in [key for key in results[name] if key.endswith("steps_per_s")]:
-            results[name][key.replace("steps_per_s", "times_baseline")] = results[name][key] / max(baselines)
     return results
 
 
 def report(results: dict[str, Any]) -> str:
-    tables = {name: pd.DataFrame(results[name]).T for name in ("methods", "features", "unilab") if name in results}
+    tables = {name: pd.DataFrame(results[name]).T for name in TABLES if name in results}
     rates = flatten({name: part for name, part in results.items() if name not in tables})
     lines = [
         f"{key:<42}{f'{value:,.{1 if value > 10 else 2}f}' if isinstance(value, float) else value}"

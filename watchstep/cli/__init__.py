@@ -30,9 +30,9 @@ def _parser() -> Parser:
     robot.add_commands(root)
 
     bench = root.command("bench", _bench, "Time every feature, small and large.")
-    parts = "training, processes, paper, methods, features, runtime, widgets or unilab"
+    parts = "scaling, learning, paper, methods, features, runtime, widgets or unilab"
     bench.add_argument("--only", nargs="+", metavar="PART", help=parts)
-    bench.add_argument("--threads", default=2, metavar="N", help="default: %(default)s")
+    bench.add_argument("--threads", default=0, metavar="N", help="default: every core, up to 16")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     return root
 

@@ -18,11 +18,12 @@ from watchstep.learning.networks import Network, has_bfloat16
 from watchstep.learning.policy import Policy
 from watchstep.learning.ppo import CoTrainingPPO, require_finite
 from watchstep.learning.refit import Refitter
+from watchstep.learning.workers import Workers
 from watchstep.robot.symmetry import Mirror
 from watchstep.task.task import Task
 
 
-def build_ppo(task: Task, policy: Policy, observations: TensorDict, device: str) -> CoTrainingPPO:
+def build_ppo(task: Task, policy: Policy, observations: TensorDict, device: str, workers: Workers) -> CoTrainingPPO:
     config, outputs = task.config, task.actions.outputs
     settings, actor = config.ppo, policy.actor
     critic = Network("critic", observations["critic"].shape[1], 1, config)
@@ -46,22 +47,29 @@ def build_ppo(task: Task, policy: Policy, observations: TensorDict, device: str)
     )
     matrices = actor.hidden_matrices() + critic.hidden_matrices() if settings.optimizer == "muon" else []
     others = [p for p in (*actor.parameters(), *critic.parameters()) if not any(p is m for m in matrices)]
-    ppo.optimizer = MuonAdam(matrices, others, settings.learning_rate, dtype)
-    ppo.optimizer.register_step_pre_hook(lambda *_: _check_gradients(actor, critic))
+    ppo.optimizer = MuonAdam(matrices, others, settings.learning_rate, dtype, workers)
+    actor.workers = workers
+    ppo.optimizer.register_step_pre_hook(lambda *_: _join_gradients(actor, critic, workers))
     if settings.mirror_augmentation:
         ppo.symmetry = _MirrorAugmentation(task, device)
     if (fpm := policy.observer.view.fpm) is not None and not config.fpm.file:
-        ppo.refitter = Refitter(fpm, task.footstep_frame, task.num_envs, settings.rollout_steps, config.seed)
+        ppo.refitter = Refitter(fpm, task.footstep_frame, settings.robots, settings.rollout_steps, config.seed)
+        ppo.refitter.workers = workers
     return ppo
 
 
-def _check_gradients(actor: Network, critic: Network) -> None:
-    """Stop before a bad gradient reaches the weights."""
-    for name, loss, network in (("actor", "surrogate", actor), ("critic", "value", critic)):
-        gradients = [p.grad for p in network.parameters() if p.grad is not None]
-        if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            require_finite({"action std": actor.output_std})
-            raise TrainingError(f"The {name}'s gradient, from the {loss} loss, is not finite.")
+def _join_gradients(actor: Network, critic: Network, workers: Workers) -> None:
+    """Average the gradients over the workers, and stop before a bad one reaches the weights."""
+    weights = [p for p in (*actor.parameters(), *critic.parameters()) if p.grad is not None]
+    joined = workers.sum(torch.cat([p.grad.reshape(-1) for p in weights if p.grad is not None])).div_(workers.count)
+    for weight, gradient in zip(weights, joined.split([p.numel() for p in weights]), strict=True):
+        weight.grad = gradient.view_as(weight)
+    if joined.sum().isfinite():
+        return
+    require_finite({"action std": actor.output_std})
+    in_actor = not all(p.grad is None or p.grad.isfinite().all() for p in actor.parameters())
+    name, loss = ("actor", "surrogate") if in_actor else ("critic", "value")
+    raise TrainingError(f"The {name}'s gradient, from the {loss} loss, is not finite.")
 
 
 class _Storage(RolloutStorage):

@@ -83,9 +83,12 @@ def _to_version_4(content: Checkpoint) -> None:
     task = {"events.map_faults": torch.zeros(count, 14)} | dict.fromkeys(
         ["history", "next_history"], torch.zeros(count, 0)
     )
+    content["random_states"] = [[content.pop("random_state"), old.pop("_extra_state")]]
     for key, value in old.items():
         if "observer." not in key:
             task[names.get(key, key).replace("disturbances.", "events.").replace("course.", "terrain.")] = value
     content["env"]["task"] = task
-    if "sensors" in physics:  # MuJoCo's: keep the forces on the feet
-        physics["sensors"] = physics["sensors"][:, [1, 2, 3, 5, 6, 7]]
+    if "sensors" in physics:  # MuJoCo's
+        positions = (state := physics.pop("state")).shape[1] // 2  # after the time, one more than velocities
+        physics["qpos"], physics["qvel"] = state[:, 1 : 1 + positions], state[:, 1 + positions :]
+        physics["sensors"] = physics["sensors"][:, [1, 2, 3, 5, 6, 7]]  # the forces on the feet

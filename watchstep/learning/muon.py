@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from watchstep.learning.workers import Workers
+
 MOMENTUM = 0.95
 NEWTON_SCHULZ = [(7.574, -20.891, 14.758), (3.207, -2.361, 0.48), (2.223, -1.578, 0.398)]
 """Odd quintics, each the closest to 1 over the range that the one before leaves, starting from 0.02 to 1.02."""
@@ -28,21 +30,37 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class MuonAdam(torch.optim.Adam):
-    """Muon's steps are scaled to the size of Adam's, so that one rate serves both."""
+    """Muon's steps are scaled to the size of Adam's, so that one rate serves both. Workers share out the matrices."""
 
-    def __init__(self, matrices: Iterable[Tensor], others: Iterable[Tensor], lr: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        matrices: Iterable[Tensor],
+        others: Iterable[Tensor],
+        lr: float,
+        dtype: torch.dtype,
+        workers: Workers | None = None,
+    ) -> None:
         super().__init__([{"params": list(matrices)}, {"params": list(others)}], lr=lr, fused=True)
-        self.dtype = dtype
+        self.dtype, self.workers = dtype, workers or Workers()
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        group = self.param_groups[0]
-        for weight in group["params"]:
+        if weights := self.param_groups[0]["params"]:
+            self._step_matrices(weights, self.param_groups[0]["lr"])
+        return super().step()
+
+    def _step_matrices(self, weights: list[Any], lr: float) -> None:
+        sizes = [weight.numel() for weight in weights]
+        joined = weights[0].new_zeros(sum(sizes))
+        directions = [part.view_as(weight) for part, weight in zip(joined.split(sizes), weights, strict=True)]
+        for index, (weight, direction) in enumerate(zip(weights, directions, strict=True)):
             state = self.state[weight]
             if not state:
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
             state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-            direction = orthogonalise(weight.grad.lerp(state["momentum"], MOMENTUM), self.dtype)
-            weight.add_(direction, alpha=-group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+            if index * self.workers.count // len(weights) == self.workers.index:
+                direction.copy_(orthogonalise(weight.grad.lerp(state["momentum"], MOMENTUM), self.dtype))
             weight.grad = None  # so that Adam passes over it
-        return super().step()
+        self.workers.sum(joined)
+        for weight, direction in zip(weights, directions, strict=True):
+            weight.add_(direction, alpha=-lr * 0.2 * max(weight.shape) ** 0.5)

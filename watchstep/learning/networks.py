@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from watchstep.config import Config
+from watchstep.learning.workers import Workers
 
 
 def has_bfloat16(device: str) -> bool:
@@ -27,6 +28,7 @@ class Network(MLPModel):
         example = TensorDict({group: torch.zeros(1, encoder.size if encoder else inputs)}, batch_size=[1])
         super().__init__(example, {group: [group]}, group, outputs, config.ppo.hidden, config.ppo.activation, **more)
         self.group, self.inputs, self.encoder, self.bfloat16 = group, inputs, encoder or nn.Identity(), False
+        self.workers = Workers()
 
     def mean(self, observation: Tensor) -> Tensor:
         *hidden, last = self.mlp
@@ -47,11 +49,15 @@ class Network(MLPModel):
             return mean
         return mean.addcmul(self.distribution.std, torch.randn_like(mean))
 
+    def get_kl_divergence(self, old_params: Any, new_params: Any) -> Tensor:
+        """The mean over all workers' samples, so that each adapts the learning rate alike."""
+        return self.workers.sum(super().get_kl_divergence(old_params, new_params).mean()[None]) / self.workers.count
+
     def as_onnx(self, verbose: bool = False) -> _Alone:
         return _Alone(self)
 
     def as_jit(self) -> nn.Module:
-        alone = self.as_onnx().cpu()
+        alone = self.as_onnx().cpu().eval()
         return torch.jit.trace(alone, alone.get_dummy_inputs())
 
     def hidden_matrices(self) -> list[Tensor]:

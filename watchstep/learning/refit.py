@@ -10,6 +10,7 @@ from torch import Tensor
 
 from watchstep.errors import TrainingError
 from watchstep.learning import ranks
+from watchstep.learning.workers import Workers
 from watchstep.perception.dataset import FootholdData
 from watchstep.perception.fit import fit_fpm, foothold_errors
 from watchstep.perception.model import FootholdModel
@@ -25,7 +26,7 @@ MIN_LABELLED_SHARE = 0.2
 class Refitter:
     """Refits `fpm` in place every `refit_every` iterations, on the frames just before: those of the policy as it is.
 
-    With several processes the first one records and fits, and the others take its weights.
+    With several processes the first one fits, and the others take its weights.
 
     Args:
         fpm: the model, whose class and settings each fit has.
@@ -40,6 +41,7 @@ class Refitter:
         self.frames: list[Frame] = []
         # The last frames of a recording have no touchdown ahead, so record that much longer.
         self.length = -(-self.config.samples // num_envs) + FRAMES_PER_STEP * fpm.horizon
+        self.workers = Workers()
         self.early = False  # whether the first refit comes as soon as there are frames enough
 
     def next_refit(self, iteration: int) -> int:
@@ -57,12 +59,17 @@ class Refitter:
         """Returns `refit` (1, or 0 if the old model was kept) and the held-out errors by step."""
         if self.next_refit(iteration - 1) != iteration:
             return {}
-        report = ranks.on_first(lambda: self._refit(iteration))
-        ranks.share_weights(self.fpm)
+        frames, self.frames = self.workers.merge(self.frames), []
+
+        def refit() -> tuple[dict[str, float], dict[str, Tensor]]:
+            return self._refit(frames, iteration), {name: x.cpu() for name, x in self.fpm.state_dict().items()}
+
+        report, weights = ranks.on_first(lambda: self.workers.on_first(refit))
+        self.fpm.load_state_dict(weights)
         return report
 
-    def _refit(self, iteration: int) -> dict[str, float]:
-        data, self.frames = FootholdData.from_frames(self.frames, layout=self.fpm.layout), []
+    def _refit(self, frames: list[Frame], iteration: int) -> dict[str, float]:
+        data = FootholdData.from_frames(frames, layout=self.fpm.layout)
         samples, touchdowns = data.samples(self.fpm.horizon), int(data.touchdowns().sum())
         share = len(samples.inputs) / data.first.numel()
         if touchdowns < MIN_TOUCHDOWNS or share < MIN_LABELLED_SHARE or len(samples.episode.unique()) < 2:

@@ -118,7 +118,10 @@ def apply(runner: Runner) -> None:
     """Start a new run from its `init` and its `fpm.file`, if it has them."""
     config, ppo = runner.config, runner.ppo
     if load_policy(runner.policy) and ppo.refitter:
-        log.warning(f"The foothold model of {config.init} is of another kind. Yours is fitted on the first rollouts.")
+        if not runner.workers.index:
+            log.warning(
+                f"The foothold model of {config.init} is of another kind. Yours is fitted on the first rollouts."
+            )
         ppo.refitter.early = True
     if config.init:
         source, saved = runs.inspect(config.init)

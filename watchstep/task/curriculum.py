@@ -118,8 +118,11 @@ class Curriculum(TileAssignment):
     def mean_level(self) -> Tensor:
         return self.level.float().mean()
 
-    def level_by_kind(self) -> dict[str, float]:
-        return {name: self.level[self.kind == k].float().mean().item() for k, name in enumerate(self.kinds)}
+    def keep(self, envs: slice) -> None:
+        """Leave out all environments but these: one worker's share."""
+        self.names = self.names[envs]
+        for name, buffer in list(self.named_buffers()):
+            setattr(self, name, buffer[envs].clone())
 
     def advance(self, done: Tensor, episodes: Episodes, rng: RandomStream) -> None:
         config = self.config

@@ -226,9 +226,3 @@ class Task(Buffers):
             "phase": self.tick / max(self.actions.clock.period, 1),
             "first": self.episode_steps == 0,
         }
-
-    def get_extra_state(self) -> Any:
-        return self.rng.generator.get_state()
-
-    def set_extra_state(self, state: Any) -> None:
-        self.rng.generator.set_state(state.cpu())

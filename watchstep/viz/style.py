@@ -21,7 +21,8 @@ LIGHT, DARK, OUTLINE = "#c9ced6", "#3c4048", "#22252a"
 """Of the robot."""
 _METHOD_COLOURS = {
     "fpm": PREDICTED, "fpm1": "#332288", "fpm3": "#56B4E9", "fpm-cnn": "#882255", "fpm1-cnn": "#CC79A7",
-    "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933", "blind": "#555555",
+    "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933",
+    "glad": "#44AA99", "blind": "#555555",
 }  # fmt: skip
 
 

@@ -21,12 +21,13 @@ from torch import Tensor
 from watchstep.config import STEP_DT, Config
 from watchstep.errors import InputError
 from watchstep.learning import runs, warm_start
-from watchstep.learning.runner import new_training
+from watchstep.learning.runner import new_policy, new_task
 from watchstep.robot.mjcf import SIDES
 from watchstep.sim.env import Env
 from watchstep.sim.isaac import assets
 from watchstep.sim.isaac.configs import LabEnvCfg
 from watchstep.sim.isaac.physics import IsaacPhysics
+from watchstep.task.curriculum import Curriculum
 from watchstep.task.task import Task
 from watchstep.terrain.height_map import HeightMap
 
@@ -50,7 +51,9 @@ class G1Env(DirectRLEnv):
         for earlier in list(self._open):
             earlier.close()
         if task is None:
-            self.policy, task = new_training(*_settings(cfg), cfg.sim.device)
+            config, height_map = _settings(cfg)
+            self.policy = new_policy(config)
+            task = new_task(self.policy, Curriculum(config, height_map), cfg.sim.device)
         self.task, self.resets = task, True
         everyone = torch.ones_like(task.nobody)
         start = task.reset(everyone)

@@ -37,8 +37,6 @@ class MujocoEnv(Env):
         if done.any():
             self.physics.place(done, task.reset(done))
             task.restore(self.physics.read())
-        if task.critic and not task.events.has_force:
-            self.physics.head_start(task.events.delay, task.terrain.tile, task.env.feet_pos_w)
         return self.observe(moved=False), reward, done, {"time_outs": timed_out, "report": report}
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -14,8 +14,6 @@ from watchstep.terrain.tile import THICKNESS, Tile, half_extents
 BOX, FIELD = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_HFIELD
 PARKED = np.array([[0, 0, 0.01, 0.01, -500.0, -500.01, 0]])
 CELL = 0.1
-FIELD_REACH = 1.0
-FIELD_STRIDE = 0.3
 
 
 def box_geoms(boxes: np.ndarray) -> np.ndarray:
@@ -26,10 +24,13 @@ def box_geoms(boxes: np.ndarray) -> np.ndarray:
     return np.stack([x, y, (top + bottom) / 2, *size, *quat, np.linalg.norm(size, axis=0)], axis=1)
 
 
-def _unit_field(heights: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """Heights as MuJoCo stores them, [y, x] and within 0 to 1, with the lowest height and the range."""
-    low, span = float(heights.min()), max(float(np.ptp(heights)), 1e-6)
-    return ((heights.T - low) / span).astype(np.float32, order="C"), low, span
+def _add_field(spec: mujoco.MjSpec, name: str, tile: Tile) -> tuple[float, float]:
+    """Add a tile's height field to the assets, and return its lowest height and its range."""
+    assert tile.heights is not None
+    low, span, side = float(tile.heights.min()), max(float(np.ptp(tile.heights)), 1e-6), len(tile.heights)
+    data = ((tile.heights.T - low) / span).astype(np.float32).ravel()  # MuJoCo's are [y, x], within 0 to 1
+    spec.add_hfield(name=name, nrow=side, ncol=side, size=[tile.extent / 2] * 2 + [span, THICKNESS], userdata=data)
+    return low, span
 
 
 def add_tile(spec: mujoco.MjSpec, tile: Tile) -> None:
@@ -37,9 +38,7 @@ def add_tile(spec: mujoco.MjSpec, tile: Tile) -> None:
     for row in box_geoms(tile.solids):
         spec.worldbody.add_geom(type=BOX, pos=row[:3], size=row[3:6], quat=row[6:10])
     if tile.heights is not None:
-        data, low, span = _unit_field(tile.heights)
-        size = [tile.extent / 2, tile.extent / 2, span, THICKNESS]
-        spec.add_hfield(name="ground", nrow=len(data), ncol=len(data), size=size, userdata=data.ravel())
+        low, _ = _add_field(spec, "ground", tile)
         spec.worldbody.add_geom(type=FIELD, hfieldname="ground", pos=[0, 0, low])
 
 
@@ -73,24 +72,21 @@ def nearest_boxes(tile: Tile, slots: int, reach: float) -> np.ndarray:
     return np.sort(table, axis=1)
 
 
-class NearbyGround:
-    """Keeps, in each robot's own model, only the ground that it could touch.
+class NearbyTerrain:
+    """Keeps, in each simulation of a batch, only the terrain that its robot could touch.
 
-    A model has a few box slots and one small height field, which are rewritten as the robot moves. So a step
-    costs the same on a 30 m terrain as on an 8 m one. What a model holds depends only on where its robot is now,
-    which is what makes a resumed run exact.
+    The model has a few box slots, which are rewritten as a robot moves, and one shape that shows its tile's height
+    field. So a step costs the same on a 30 m terrain as on an 8 m one. What a simulation holds depends only on where
+    its robot is now, which is what makes a resumed run exact.
     """
 
     def __init__(self, spec: mujoco.MjSpec, tiles: Sequence[Tile], zones: Sequence[Zone]) -> None:
-        """Add the slots, and their contact pairs, to `spec`."""
+        """Add the slots, the height fields and their contact pairs to `spec`."""
         most = max(1, *(len(tile.solids) for tile in tiles))
         zones = [zone._replace(slots=min(zone.slots, most)) for zone in zones]
-        self.tiles, self.zones, self.extent = tiles, zones, tiles[0].extent
-        self.cells = round(self.extent / CELL)
-        self.fields = {index: _unit_field(tile.heights) for index, tile in enumerate(tiles) if tile.heights is not None}
-        self.has_field = np.array([tile.heights is not None for tile in tiles])
+        self.tiles, self.zones, self.cells = tiles, zones, round(tiles[0].extent / CELL)
         self.first_box = np.cumsum([1] + [len(tile.solids) for tile in tiles])
-        self.geoms = box_geoms(np.concatenate([PARKED, *(tile.solids for tile in tiles)]))
+        self.boxes = box_geoms(np.concatenate([PARKED, *(tile.solids for tile in tiles)]))
         self.tables = {zone[1:]: np.empty((len(tiles), self.cells**2, zone.slots), np.int32) for zone in zones}
         self.tabled = np.zeros(len(tiles), dtype=bool)
         # Askew, or the compiler would note that these shapes share the world's frame and never turn them.
@@ -100,28 +96,32 @@ class NearbyGround:
                 spec.worldbody.add_geom(name=f"box_{number}_{slot}", type=BOX, size=[0.01] * 3, **parked)
                 for geom in zone.geoms:
                     spec.add_pair(geomname1=geom, geomname2=f"box_{number}_{slot}")
-        self.slots = sum(zone.slots for zone in zones)
-        if self.fields:
-            finest = max(len(data) for data, _, _ in self.fields.values())
-            self.window = 2 * int(np.ceil(FIELD_REACH / self.extent * (finest - 1))) + 3
-            empty = np.zeros(self.window**2)
-            spec.add_hfield(name="ground", nrow=self.window, ncol=self.window, size=[0.01] * 4, userdata=empty)
-            spec.worldbody.add_geom(name="field", type=FIELD, hfieldname="ground", **parked | {"quat": [1, 0, 0, 0]})
+        self.fields = np.tile([0, -500, 0.01], (len(tiles), 1))  # by tile: the field's number, height and radius
+        for index, tile in enumerate(tiles):
+            if tile.heights is not None:
+                number, (low, span) = len(spec.hfields), _add_field(spec, f"field_{index}", tile)
+                self.fields[index] = number, low, tile.extent + span + THICKNESS
+        self.has_fields = bool(spec.hfields)
+        if self.has_fields:
+            level = parked | {"quat": [1, 0, 0, 0]}
+            spec.worldbody.add_geom(name="field", type=FIELD, hfieldname=spec.hfields[0].name, **level)
             for geom in (geom for zone in zones for geom in zone.geoms):
                 spec.add_pair(geomname1=geom, geomname2="field")
 
-    def attach(self, models: Sequence[mujoco.MjModel]) -> None:
-        """Take charge of the compiled models, one per robot."""
-        first = models[0].geom("box_0_0").id
-        span = slice(first, first + self.slots)
-        self.models, self.field_geom = models, span.stop
-        self.views = [(m.geom_pos[span], m.geom_size[span], m.geom_quat[span], m.geom_rbound[span]) for m in models]
-        self.held = np.full((len(models), self.slots), -1)
-        self.held_field = np.full((len(models), 3), -1)
+    def attach(self, batch: Any) -> None:
+        """Take charge of the terrain's shapes in a batch of the compiled model."""
+        first, slots = batch.model.geom("box_0_0").id, sum(zone.slots for zone in self.zones)
+        shapes = [batch.expand(f"geom_{name}") for name in ("pos", "size", "quat", "rbound")]
+        self.slots = [field[:, first : first + slots] for field in shapes]
+        self.held = np.full((len(shapes[0]), slots), -1)
+        if self.has_fields:
+            field = first + slots
+            shapes[0][:, field, :2] = 0
+            self.field = batch.expand("geom_dataid")[:, field], shapes[0][:, field, 2], shapes[3][:, field]
 
-    def update(self, tile: np.ndarray, anchors: np.ndarray, base: np.ndarray) -> None:
-        """Refresh the models of robots on `tile` [N], with their zones at `anchors` [N, zones, 2]."""
-        for index in np.unique(tile[~self.tabled[tile]]):
+    def update(self, tile: np.ndarray, anchors: np.ndarray) -> None:
+        """Refresh the simulations of robots on `tile` [N], with their zones at `anchors` [N, zones, 2]."""
+        for index in set(tile[~self.tabled[tile]].tolist()):
             for (slots, reach), tables in self.tables.items():
                 table = nearest_boxes(self.tiles[index], slots, reach)
                 tables[index] = np.where(table < 0, 0, table + self.first_box[index])
@@ -129,28 +129,10 @@ class NearbyGround:
         ij = (anchors / CELL + self.cells / 2).astype(int).clip(0, self.cells - 1)
         cell = ij[..., 0] * self.cells + ij[..., 1]
         wanted = np.concatenate([self.tables[zone[1:]][tile, cell[:, k]] for k, zone in enumerate(self.zones)], axis=1)
-        changed = np.flatnonzero((wanted != self.held).any(axis=1))
-        self.held, rows = wanted, self.geoms[wanted[changed]]
-        parts = rows[..., :3], rows[..., 3:6], rows[..., 6:10], rows[..., 10]
-        for robot, *values in zip(changed.tolist(), *parts, strict=True):
-            pos, size, quat, radius = self.views[robot]
-            pos[:], size[:], quat[:], radius[:] = values
-        if self.fields:
-            windows = np.column_stack([tile, np.rint(base / FIELD_STRIDE).astype(int)])
-            windows[~self.has_field[tile]] = -1
-            for robot in np.flatnonzero((windows != self.held_field).any(axis=1)).tolist():
-                self._place_field(self.models[robot], *windows[robot].tolist())
-            self.held_field = windows
-
-    def _place_field(self, model: mujoco.MjModel, tile: int, *at: int) -> None:
-        if tile < 0:
-            model.geom_pos[self.field_geom], model.geom_rbound[self.field_geom] = (0, 0, -500), 0.01
-            return
-        data, low, span = self.fields[tile]
-        spacing, half = self.extent / (len(data) - 1), self.window // 2
-        i, j = (round((index * FIELD_STRIDE + self.extent / 2) / spacing) for index in at)
-        around = np.arange(-half, half + 1)
-        model.hfield_data[:] = data.take(j + around, 0, mode="clip").take(i + around, 1, mode="clip").ravel()
-        model.hfield_size[0] = half * spacing, half * spacing, span, THICKNESS
-        model.geom_pos[self.field_geom] = i * spacing - self.extent / 2, j * spacing - self.extent / 2, low
-        model.geom_rbound[self.field_geom] = 1.5 * half * spacing + span + THICKNESS
+        changed = np.nonzero(wanted != self.held)
+        self.held, rows = wanted, self.boxes[wanted[changed]]
+        for slots, values in zip(self.slots, (rows[:, :3], rows[:, 3:6], rows[:, 6:10], rows[:, 10]), strict=True):
+            slots[changed] = values
+        if self.has_fields:
+            for column, values in zip(self.field, self.fields[tile].T, strict=True):
+                column[:] = values
