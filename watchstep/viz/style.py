@@ -51,6 +51,6 @@ def figure_folder(folder: str | Path | None = None) -> Path:
 
 def save(figure: Figure, name: str, folder: str | Path | None = None) -> None:
     """Write `<name>.png` and `<name>.pdf` into `figure_folder(folder)`."""
-    for kind, options in (("png", {}), ("pdf", {"metadata": {"CreationDate": None}})):
-        figure.savefig(content := io.BytesIO(), format=kind, bbox_inches="tight", **options)
+    for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+        figure.savefig(content := io.BytesIO(), format=kind, bbox_inches="tight", metadata=metadata)
         write_output(figure_folder(folder) / f"{name}.{kind}", content.getvalue())
