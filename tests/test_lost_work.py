@@ -232,14 +232,15 @@ def one_cell_notebook(path, source):
 
 
 def test_the_demo_runs_again_over_its_own_output_and_keeps_what_was_edited(tmp_path, monkeypatch):
-    draw = "import os; os.makedirs('figures', exist_ok=True); open('figures/01_a.png', 'w').write(str(os.getpid()))"
+    draw = "import os, pathlib\nfrom watchstep.files import write_output\n"  # as `viz.save` does
+    draw += "write_output(pathlib.Path('figures/01_a.png'), str(os.getpid()).encode())"
     source = one_cell_notebook(tmp_path / "01_draw.ipynb", draw)
     monkeypatch.setattr(notebook, "sources", lambda: [source])
     folder = tmp_path / "demo"
     notebook.demo(folder)
     notebook.demo(folder)
     assert not list(folder.rglob("*.kept-*"))
-    edited = (folder / source.name).read_text().replace("import os", "import os, mine")
+    edited = (folder / source.name).read_text().replace("import os", "import mine, os")
     for name, text in ((source.name, edited), ("figures/01_a.png", "retouched"), ("figures/01_mine.png", "mine")):
         (folder / name).write_text(text)
     notebook.demo(folder)
