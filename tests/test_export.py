@@ -162,7 +162,7 @@ def test_exporting_again_keeps_and_names_whatever_is_not_ours_to_replace(
         return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
     def warned():
-        return [record.message for record in caplog.records if record.name == "watchstep"]
+        return [record.message for record in caplog.records if record.name.startswith("watchstep")]
 
     folder, ours = tmp_path / "export", contents(exported.parent)
     earlier = shutil.copytree(PACKAGE, tmp_path / "watchstep")

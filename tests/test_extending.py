@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from helpers import TINY, assert_parity, assert_same_run, calm_env, place, stand
 
@@ -164,7 +165,7 @@ BAD_INPUTS = {
     "changes `command` in place": lambda sensors: sensors.command.mul_(2),
     "not a ndarray": lambda sensors: sensors.command.numpy(),
     "trainable weights": lambda sensors: torch.nn.Linear(3, 1)(sensors.command),
-    "cannot be exported": lambda sensors: torch.from_numpy(np.tanh(sensors.command.numpy())),
+    "cannot be exported": lambda sensors: torch.from_numpy(scipy.special.erf(sensors.command.numpy())),
 }
 
 
@@ -224,7 +225,7 @@ def test_a_views_frozen_weights_are_stored_and_state_or_trainable_weights_are_re
 
 
 def test_a_subclass_is_what_is_fitted_stored_and_resumed():
-    class Leftwards(FootholdModel):
+    class Ahead(FootholdModel):
         """Its loss draws every prediction to 0.5 m ahead, through a layer of its own."""
 
         def __init__(self, *args, **kwargs):
@@ -234,7 +235,7 @@ def test_a_subclass_is_what_is_fitted_stored_and_resumed():
         def loss_of(self, predicted, footholds, observed):
             return (predicted[..., 0] - 0.5).square().mean()
 
-    config = TINY.override({"steps": 5 * ITERATION, "fpm": {"class_name": Leftwards, "epochs": 30}})
+    config = TINY.override({"steps": 5 * ITERATION, "fpm": {"class_name": Ahead, "epochs": 12, "batch_size": 256}})
     run = train("whole", config)
     assert run.fpm(run.fpm.mean[None])[0, :, 0].tolist() == pytest.approx([0.5, 0.5], abs=0.05)
     train("parts", config, steps=4 * ITERATION)

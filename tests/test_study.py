@@ -40,7 +40,7 @@ def scored_run(tiny_run, tmp_path):
 
     def make(name, success, env_steps=TINY.steps, **changes):
         folder = shutil.copytree(tiny_run.folder, tmp_path / name)
-        rewrite(folder, lambda saved: saved.update(config=TINY.override(changes).flat(), env_steps=env_steps))
+        rewrite(folder, lambda saved: saved.update(config=TINY.override(changes).model_dump(), env_steps=env_steps))
         save_episodes(episodes(success), episodes_path(runs.inspect(folder)[0], "locomotion", 1))
         return folder
 

@@ -47,7 +47,8 @@ class FootholdModel(pl.LightningModule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        registry.FOOTHOLD_MODELS.define(f"{cls.__module__}:{cls.__name__}", cls, cls.__module__)
+        if not cls.__module__.startswith("torch."):  # tracing makes subclasses of its own
+            registry.FOOTHOLD_MODELS.define(f"{cls.__module__}:{cls.__name__}", cls, cls.__module__)
 
     def __init__(
         self, inputs: int = 70, horizon: int = 2, feet: int = 2, config: FpmConfig | Mapping[str, Any] | None = None
