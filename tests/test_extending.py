@@ -79,6 +79,7 @@ def test_a_module_from_the_command_line_in_new_processes_and_in_a_sweep():
     refused = watchstep_command("export fpm_seed0 --out export")
     assert refused.returncode == 2 and "'Marked', from the module ideas. Add --import ideas" in refused.stderr
     assert main(f"train --out fpm_seed0 --resume --import ideas.py --steps {9 * ITERATION}".split()) == 0
+    assert main(["export", "fpm_seed0", "--import", "ideas", "--out", "export"]) == 0
     run = watchstep.load("fpm_seed0")
     assert run.metrics["reward/alive"].tolist() == [0.25] * 9 and type(run.fpm).__name__ == "Marked"
 

@@ -17,6 +17,7 @@ FRAMES = ("pelvis", "torso", "mid360")
 def add_commands(root: Parser) -> None:
     export = root.command("export", _export, "Write policy.onnx, the one file that drives the robot.")
     export.add_argument("run", metavar="RUN", help=RUN_HELP)
+    export.takes_imports()
     export.add_argument("--out", required=True, metavar="DIR")
 
     drawn = root.command("map", _map, "Draw the last elevation map in a ROS 1 or ROS 2 bag, or probe it.")
