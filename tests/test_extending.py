@@ -25,9 +25,9 @@ SMALL = 'steps=1, **{"ppo.robots": 8, "ppo.minibatches": 1, "terrain.variants": 
 ITERATION = TINY.steps_per_iteration
 IDEAS = """
 import torch, watchstep
-from watchstep.perception.views import METHODS, Raibert
+from watchstep.perception.views import METHODS, Footholds
 
-METHODS["MyView"] = Raibert
+METHODS["MyView"] = Footholds
 
 @watchstep.reward_term
 def alive(env):
@@ -74,13 +74,13 @@ def test_a_module_from_the_command_line_in_new_processes_and_in_a_sweep():
     Path("ideas.py").write_text(IDEAS)
     Path("tiny.yaml").write_text(TINY.to_yaml())
     own = "--import ideas --config tiny.yaml --rewards.alive 0.25 --fpm.class_name ideas:Marked"
-    assert watchstep_command(f"sweep --out . {own} --methods fpm myview --seeds 0 --suites").returncode == 0
-    assert Path("marked").exists() and Path("MyView_seed0").is_dir()
-    refused = watchstep_command("export fpm_seed0 --out export")
-    assert refused.returncode == 2 and "'Marked', from the module ideas. Add --import ideas" in refused.stderr
-    assert main(f"train --out fpm_seed0 --resume --import ideas.py --steps {9 * ITERATION}".split()) == 0
-    assert main(["export", "fpm_seed0", "--import", "ideas", "--out", "export"]) == 0
-    run = watchstep.load("fpm_seed0")
+    assert watchstep_command(f"sweep --out . {own} --methods myview --seeds 0 --suites").returncode == 0
+    assert Path("marked").exists()
+    refused = watchstep_command("export MyView_seed0 --out export")
+    assert refused.returncode == 2 and "'MyView', from the module ideas. Add --import ideas" in refused.stderr
+    assert main(f"train --out MyView_seed0 --resume --import ideas.py --steps {9 * ITERATION}".split()) == 0
+    assert main(["export", "MyView_seed0", "--import", "ideas", "--out", "export"]) == 0
+    run = watchstep.load("MyView_seed0")
     assert run.metrics["reward/alive"].tolist() == [0.25] * 9 and type(run.fpm).__name__ == "Marked"
 
 
@@ -237,6 +237,8 @@ def test_a_subclass_is_what_is_fitted_stored_and_resumed():
             return (predicted[..., 0] - 0.5).square().mean()
 
     config = TINY.override({"steps": 5 * ITERATION, "fpm": {"class_name": Ahead, "epochs": 12, "batch_size": 256}})
+    with pytest.raises(InputError, match="'hm' has no foothold model"):
+        train("whole", config, perception="hm")
     run = train("whole", config)
     assert run.fpm(run.fpm.mean[None])[0, :, 0].tolist() == pytest.approx([0.5, 0.5], abs=0.05)
     train("parts", config, steps=4 * ITERATION)

@@ -9,6 +9,7 @@ import torch
 from helpers import SIMS, calm_env, cast_down, hold_still, place, stand
 from scipy.spatial.transform import Rotation
 
+import watchstep
 from watchstep import Config, make_tile
 from watchstep.config import RobotConfig
 from watchstep.evaluation.trials import Trials, run_trials
@@ -213,6 +214,25 @@ def test_each_lab_robot_has_its_own_mass_and_its_arms_fused(sim):
         assert weight.std() > 20
         np.testing.assert_allclose(env.task.state.foot_force_w[..., 2].sum(1), weight, rtol=0.06)
         assert not env.task.state.joint_vel[:, 15:].any()
+
+
+@pytest.mark.parametrize("sim", SIMS)
+def test_a_users_terms_run_alike(sim):
+    @watchstep.reward_term
+    def over_the_terrain(env):
+        return env.base_pos_w[:, 2] - env.terrain_height(*env.base_pos_w[:, :2].T)
+
+    @watchstep.observation_term(history=2)
+    def base_pitch(sensors):
+        return sensors.gravity_b[:, 0]
+
+    changes = {"sim": sim, "rewards.over_the_terrain": 2, "observation.actor": ["base_pitch", "default"]}
+    with calm_env([make_tile("flat")], 2, **changes) as env:
+        place(env, stand(env))
+        first, (second, _, _, extras) = env.step(torch.zeros(2, 13))[0]["policy"], env.step(torch.zeros(2, 13))
+        logged = dict(zip(env.task.rewards, extras["report"]["reward_terms"].tolist(), strict=True))
+        assert logged["over_the_terrain"] == pytest.approx(2 * 0.77, abs=0.03)
+        assert torch.equal(second["policy"][:, :2], torch.stack([first[:, 1], env.task.env.gravity_b[:, 0]], dim=1))
 
 
 @pytest.mark.parametrize("sim", SIMS)

@@ -94,8 +94,9 @@ def test_crosses_flat_ground_at_2_ms_with_noise_and_10_ms_of_delay(outside, requ
         pytest.param("60 cm drop", 7, marks=pytest.mark.xfail(strict=True, reason="the paper's robot does it")),
     ],
 )  # fmt: skip
-def test_the_pretrained_policy_crosses_hard_ground_there_too(outside, exported, ground, needed):
+def test_the_pretrained_policy_crosses_hard_ground_there_too(outside, request, ground, needed):
+    path = request.config.getoption("--policy") or request.getfixturevalue("exported")
     xml, speeds = outside / "g1/g1_capsules.xml", np.linspace(0.5, 0.8, 10)
-    crossed = sum(crosses_four_metres(exported, xml, seed, speed, ground) for seed, speed in enumerate(speeds))
+    crossed = sum(crosses_four_metres(path, xml, seed, speed, ground) for seed, speed in enumerate(speeds))
     print(f"{crossed} of 10: {ground}")
     assert crossed >= needed

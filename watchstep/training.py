@@ -24,6 +24,7 @@ from watchstep.learning.metrics import MetricsLog
 from watchstep.learning.policy import Policy
 from watchstep.learning.runner import Runner, new_policy, new_task
 from watchstep.learning.workers import Workers, worker_count
+from watchstep.perception import views
 from watchstep.process import deferred_interrupt, keep_freed_memory, torch_threads
 from watchstep.settings import flatten
 from watchstep.sim import open_env, require_sim
@@ -141,9 +142,11 @@ def plan(
     user_parts.check_names(config)
     require_sim(config.sim)
     ranks.device(config.device)
-    if not saved and (config.init or config.fpm.file):
+    if not saved:
         with torch.random.fork_rng(devices=[]):
-            warm_start.load_policy(Policy(config))
+            policy = Policy(config)
+            views.check(policy.observer.view, policy.observer.fpm_terms)
+            warm_start.load_policy(policy)
     if saved:
         runs.check_resumable(saved, config, f"The run in {folder}")
     if not config.terrain.file:
@@ -174,7 +177,7 @@ def _check_exportable(runner: Runner) -> None:
 
         with torch.random.fork_rng(devices=[]):
             policy = Policy(runner.config).eval()
-            policy.load_weights(runner.policy.weights())
+            policy.load_state_dict(runner.policy.state_dict())
             policy.observer.view.fitted.fill_(True)  # so that the foothold model is checked too
             policy_file(policy, env_steps=0)
 

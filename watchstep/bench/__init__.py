@@ -171,9 +171,11 @@ def _widgets(threads: int, scratch: Path) -> dict[str, float]:
     run = watchstep.load("pretrained")
     data, policy = watchstep.collect_footholds(run, robots=100, seconds=8), watchstep.export(run, scratch)
     explorers = {
-        "rollout": explore.rollout(data, run, robot=2), "command": explore.command(policy),
-        "coverage": explore.coverage(data), "playground": explore.playground(policy),
-    }  # fmt: skip
+        "rollout": explore.rollout(data, run, robot=2),
+        "command": explore.command(policy),
+        "coverage": explore.coverage(data),
+        "playground": explore.playground(policy),
+    }
     slowest = {}
     for name, explorer in explorers.items():
         sliders = [control for control in explorer.controls.values() if hasattr(control, "readout_format")]

@@ -14,10 +14,17 @@ from watchstep.robot.mjcf import LEG_SHAPES, UPPER_SHAPES, part_of
 VARIABLE = "WATCHSTEP_UNILAB_PYTHON"
 ROBOTS, ITERATIONS = 2048, 2
 SAME_WORK = {  # what turns the `paper` preset into UniLab's `g1_walk_flat`
-    "perception": "blind", "terrain.kinds": "flat", "robot.substeps": 3, "observation.critic_cells": (1, 1),
-    "episode.max_tilt": 0.436, "episode.min_height": 0.55, "randomisation.assist": 0, "randomisation.steady_force": 0,
-    "ppo.robots": ROBOTS, "ppo.mirror_augmentation": False,
-}  # fmt: skip
+    "perception": "blind",
+    "terrain.kinds": "flat",
+    "robot.substeps": 3,
+    "observation.critic_cells": (1, 1),
+    "episode.max_tilt": 0.436,
+    "episode.min_height": 0.55,
+    "randomisation.assist": 0,
+    "randomisation.steady_force": 0,
+    "ppo.robots": ROBOTS,
+    "ppo.mirror_augmentation": False,
+}
 
 
 def unilab_seconds(scratch: Path, our_shapes: bool) -> tuple[float, float]:
@@ -26,10 +33,14 @@ def unilab_seconds(scratch: Path, our_shapes: bool) -> tuple[float, float]:
         raise InputError(f"Set {VARIABLE} to a Python that has `unilab[mujoco]==1.5.2` and `rsl-rl-lib<6`.")
     package = Path(_output([python, "-c", "import unilab; print(unilab.__path__[0])"], scratch).strip())
     settings = {
-        "task": "g1_walk_flat/mujoco", "algo.num_envs": ROBOTS, "algo.max_iterations": ITERATIONS,
+        "task": "g1_walk_flat/mujoco",
+        "algo.num_envs": ROBOTS,
+        "algo.max_iterations": ITERATIONS,
         "env.scene.model_file": _scene(package / "assets/robots/g1", scratch, our_shapes),
-        "training.no_play": "true", "training.device": "cpu", "training.log_root": scratch,
-    }  # fmt: skip
+        "training.no_play": "true",
+        "training.device": "cpu",
+        "training.log_root": scratch,
+    }
     log = _output([python, "-m", "unilab.scripts.train_rsl_rl", *(f"{k}={v}" for k, v in settings.items())], scratch)
     collecting, learning = (re.findall(rf"{name} time: *([\d.]+)s", log) for name in ("Collection", "Learning"))
     return sum(map(float, collecting)), sum(map(float, learning))

@@ -85,6 +85,8 @@ def _to_version_4(content: Checkpoint) -> None:
     )
     content["random_states"] = [[content.pop("random_state"), old.pop("_extra_state")]]
     for key, value in old.items():
+        if key.startswith("observer.view.") and not key.startswith("observer.view.fpm."):
+            content["view_state_dict"][key.removeprefix("observer.view.")] = value
         if "observer." not in key:
             task[names.get(key, key).replace("disturbances.", "events.").replace("course.", "terrain.")] = value
     content["env"]["task"] = task

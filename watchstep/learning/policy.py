@@ -48,7 +48,9 @@ class Policy(nn.Module):
     def load_weights(self, saved: Mapping[str, Any]) -> None:
         fpm = {f"fpm.{key}": value for key, value in saved.get("fpm_state_dict", {}).items()}
         self.actor.load_state_dict(saved["actor_state_dict"])
-        self.observer.view.load_state_dict({**saved["view_state_dict"], **fpm})
+        view = self.observer.view
+        unstored = {} if saved.get("user_parts") is not None else self.weights()["view_state_dict"]  # published by 0.3
+        view.load_state_dict({**unstored, **saved["view_state_dict"], **fpm})
 
     def forward(
         self,

@@ -169,12 +169,20 @@ METHODS.update(
 
 
 def build(config: Config, inputs: ObservationGroup) -> View:
-    """The view that `config.perception` names. One with a user's code in it is tried first, on random sensors."""
+    """The view that `config.perception` names."""
     view = METHODS.find(config.perception)(config, inputs.size)
     if view.fpm is not None:
         view.fpm.name_inputs(inputs.layout)
-    if not (METHODS.source(METHODS.spelling(config.perception)) or config.fpm.class_name):
-        return view
+    return view
+
+
+def check(view: View, inputs: ObservationGroup) -> None:
+    """Try a view and its foothold model on random sensors, and refuse what could not be trained or exported."""
+    config = view.config
+    if view.fpm is None and config.fpm.class_name:
+        raise InputError(f"The method {config.perception!r} has no foothold model, so fpm.class_name has no use.")
+    if view.fpm is None and config.observation.fpm != ("default",) and not METHODS.source(config.perception):
+        raise InputError(f"The method {config.perception!r} has no foothold model, so observation.fpm has no use.")
 
     def centres(sensors: Sensors) -> Tensor:
         values = inputs(sensors, torch.zeros(sensors.num_envs, inputs.history_size))[0]
@@ -193,6 +201,5 @@ def build(config: Config, inputs: ObservationGroup) -> View:
             )
         check_stateless(centres, config)
     except InputError as error:
-        model = f", with {config.fpm.class_name}," if config.fpm.class_name and view.fpm is not None else ""
+        model = f", with {config.fpm.class_name}," if config.fpm.class_name else ""
         raise InputError(f"The method {config.perception!r}{model} cannot be used: {error}") from None
-    return view

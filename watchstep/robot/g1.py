@@ -37,10 +37,18 @@ def _link(row: dict[str, str]) -> Link:
 
     axis = np.array([float(row["axis"] == name) for name in "xyz"])
     return Link(
-        row["link"], row["parent"], row["joint"], axis, numbers("lower upper"), float(row["torque"]),
-        numbers("x y z"), numbers("rx ry rz"), float(row["mass"]), numbers("cx cy cz"),
+        row["link"],
+        row["parent"],
+        row["joint"],
+        axis,
+        numbers("lower upper"),
+        float(row["torque"]),
+        numbers("x y z"),
+        numbers("rx ry rz"),
+        float(row["mass"]),
+        numbers("cx cy cz"),
         numbers("ixx iyy izz ixy ixz iyz"),
-    )  # fmt: skip
+    )
 
 
 _TABLE = Path(__file__).with_name("g1_links.csv").read_text(encoding="utf-8")

@@ -1,1 +1,1 @@
-"""The walking task, written once in torch. It never steps physics: a host does."""
+"""The walking task, written once in torch. It never steps physics: a simulator does."""

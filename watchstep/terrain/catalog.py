@@ -93,9 +93,19 @@ OURS = {  # the paper's stones at their nominal sizes, and the gap around its pi
     "ditch": Terrain(_ditch),
 }
 LAB_SHARES = {
-    "stairs_up": 0.19, "stairs_down": 0.21, "stones": 0.07, "boxes": 0.11, "slope_up": 0.02, "slope_down": 0.02,
-    "rough": 0.04, "pit": 0.01, "platform": 0.02, "flat": 0.02, "spaced_stones": 0.2, "ditch": 0.09,
-}  # fmt: skip
+    "stairs_up": 0.19,
+    "stairs_down": 0.21,
+    "stones": 0.07,
+    "boxes": 0.11,
+    "slope_up": 0.02,
+    "slope_down": 0.02,
+    "rough": 0.04,
+    "pit": 0.01,
+    "platform": 0.02,
+    "flat": 0.02,
+    "spaced_stones": 0.2,
+    "ditch": 0.09,
+}
 UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
     "pallets": Terrain(
         lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))

@@ -70,9 +70,14 @@ def stairs(extent: float, rise: float, tread: float) -> Tile:
 
 
 def stones(
-    extent: float, rng: Generator, width: float, gap: float, height: float, depth: float,
+    extent: float,
+    rng: Generator,
+    width: float,
+    gap: float,
+    height: float,
+    depth: float,
     safety_floor: float | None = None,
-) -> Tile:  # fmt: skip
+) -> Tile:
     """Square stones at heights within +-`height`, in rows that are shifted at random against each other."""
     pitch = width + gap
     x, y = lattice(extent + 2 * pitch, pitch)

@@ -11,7 +11,24 @@ from watchstep.viz.style import PREDICTED, STEP_COLOURS, figure_folder, method_p
 from watchstep.viz.view3d import View3D
 
 __all__ = [
-    "PREDICTED", "STEP_COLOURS", "LiveCurves", "View3D", "draw_scene", "draw_tile", "explore",
-    "figure_folder", "footprints", "gait_diagram", "gallery", "method_palette", "patches_on_map", "regression_line",
-    "save", "save_gif", "score_plot", "score_table", "training_curves", "use_style",
-]  # fmt: skip
+    "PREDICTED",
+    "STEP_COLOURS",
+    "LiveCurves",
+    "View3D",
+    "draw_scene",
+    "draw_tile",
+    "explore",
+    "figure_folder",
+    "footprints",
+    "gait_diagram",
+    "gallery",
+    "method_palette",
+    "patches_on_map",
+    "regression_line",
+    "save",
+    "save_gif",
+    "score_plot",
+    "score_table",
+    "training_curves",
+    "use_style",
+]

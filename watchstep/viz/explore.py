@@ -131,9 +131,12 @@ def command(policy: str | Path | OnnxPolicy) -> Explorer:
         arrow.set_data(dx=vx / 2, dy=vy / 2)
 
     return Explorer(
-        figure, update, vx=_slider("forward (m/s)", 0.7, -1, 1, 0.05), vy=_slider("left (m/s)", 0, -0.5, 0.5, 0.05),
+        figure,
+        update,
+        vx=_slider("forward (m/s)", 0.7, -1, 1, 0.05),
+        vy=_slider("left (m/s)", 0, -0.5, 0.5, 0.05),
         yaw_rate=_slider("turn (rad/s)", 0, -1, 1, 0.05),
-    )  # fmt: skip
+    )
 
 
 def coverage(data: FootholdData, longest_horizon: int = 4) -> Explorer:
@@ -194,8 +197,13 @@ def playground(policy: str | Path | OnnxPolicy, terrain: str = "stairs_up", diff
     button = widgets.Button(description="Walk")
     button.on_click(attempt)
     explorer = Explorer(
-        view.figure, update, button, play, terrain=widgets.Dropdown(options=list(TERRAINS), value=terrain),
-        difficulty=_slider("difficulty", difficulty, 0, 1, 0.05), frame=frame,
-    )  # fmt: skip
+        view.figure,
+        update,
+        button,
+        play,
+        terrain=widgets.Dropdown(options=list(TERRAINS), value=terrain),
+        difficulty=_slider("difficulty", difficulty, 0, 1, 0.05),
+        frame=frame,
+    )
     attempt()
     return explorer

@@ -48,9 +48,14 @@ def footprints(data: FootholdData, robot: int, tile: Tile | None, ax: Axes) -> N
 
 
 def patches_on_map(
-    data: FootholdData, samples: Samples, predicted: Tensor, row: int, tile: Tile | None, ax: Axes,
+    data: FootholdData,
+    samples: Samples,
+    predicted: Tensor,
+    row: int,
+    tile: Tile | None,
+    ax: Axes,
     sampler: PatchSampler | None = None,
-) -> None:  # fmt: skip
+) -> None:
     """For one sample: the feet now, the `predicted` [M, slots, 2] footholds with their patches, and the real ones."""
     frame, robot = int(samples.frame[row]), int(samples.robot[row])
     base, (cos, sin) = data.base_pos[frame, robot], data.heading[frame, robot]

@@ -37,9 +37,13 @@ def draw_tile(
     pad = max(0.05 - (high - low) / 2, 1e-3)
     x, y, half = centres[along], centres[across], RASTER / 2
     image = ax.imshow(
-        grid.T, origin="lower", extent=(x[0] - half, x[-1] + half, y[0] - half, y[-1] + half), cmap=GROUND,
-        vmin=low - pad, vmax=high + pad,
-    )  # fmt: skip
+        grid.T,
+        origin="lower",
+        extent=(x[0] - half, x[-1] + half, y[0] - half, y[-1] + half),
+        cmap=GROUND,
+        vmin=low - pad,
+        vmax=high + pad,
+    )
     ax.set(xlabel="x (m)", ylabel="y (m)")
     ax.grid(False)
     if colorbar:

@@ -57,6 +57,14 @@ class Replay:
         over_hole = ~(z > tile.rim - 0.1)
         placed = np.stack([x, y, np.where(over_hole, tile.rim if np.isfinite(tile.rim) else 0, z)], axis=-1)
         return cls(
-            walk.time[::every], qpos[:, :3], np.array(ends), model.geom_size[:, 0].copy(), np.array(dark),
-            placed[:, :, :-1], over_hole[..., :-1], placed[:, :, -1], ground, tile.rim,
-        )  # fmt: skip
+            walk.time[::every],
+            qpos[:, :3],
+            np.array(ends),
+            model.geom_size[:, 0].copy(),
+            np.array(dark),
+            placed[:, :, :-1],
+            over_hole[..., :-1],
+            placed[:, :, -1],
+            ground,
+            tile.rim,
+        )

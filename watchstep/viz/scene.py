@@ -50,11 +50,13 @@ def _ground(tile: Tile, along: tuple[float, float], across: tuple[float, float],
     z = np.maximum(tile.raster()[i][:, j], tile.rim - 0.3)[:, ::-1].ravel()
     x, y = (axis.ravel() for axis in np.meshgrid(centres[i], centres[j][::-1], indexing="ij"))
     half, low = RASTER / 2, np.full_like(z, z.min() - 0.08)
-    faces = np.array([
-        [(x - half, y - half, z), (x + half, y - half, z), (x + half, y - half, low), (x - half, y - half, low)],
-        [(x + half, y - half, z), (x + half, y + half, z), (x + half, y + half, low), (x + half, y - half, low)],
-        [(x - half, y - half, z), (x + half, y - half, z), (x + half, y + half, z), (x - half, y + half, z)],
-    ]).transpose(3, 0, 1, 2)  # fmt: skip
+    faces = np.array(
+        [
+            [(x - half, y - half, z), (x + half, y - half, z), (x + half, y - half, low), (x - half, y - half, low)],
+            [(x + half, y - half, z), (x + half, y + half, z), (x + half, y + half, low), (x + half, y - half, low)],
+            [(x - half, y - half, z), (x + half, y - half, z), (x + half, y + half, z), (x - half, y + half, z)],
+        ]
+    ).transpose(3, 0, 1, 2)
     tops = GROUND(np.where(z < tile.rim - 0.01, -1, 0.65 + 0.3 * (z - z.min()) / max(np.ptp(z), 0.1)))[:, :3]
     colours = (tops[:, None] * np.array([0.62, 0.78, 1])[:, None]).reshape(-1, 3)
     polygons = faces.reshape(-1, 4, 3) @ SCREEN

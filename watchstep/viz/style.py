@@ -20,18 +20,33 @@ REAL = "#E69F00"
 LIGHT, DARK, OUTLINE = "#c9ced6", "#3c4048", "#22252a"
 """Of the robot."""
 _METHOD_COLOURS = {
-    "fpm": PREDICTED, "fpm1": "#332288", "fpm3": "#56B4E9", "fpm-cnn": "#882255", "fpm1-cnn": "#CC79A7",
-    "hm": "#E69F00", "hm-cnn": "#D55E00", "wild": "#009E73", "naive": "#0072B2", "ame2": "#999933",
-    "glad": "#44AA99", "blind": "#555555",
-}  # fmt: skip
+    "fpm": PREDICTED,
+    "fpm1": "#332288",
+    "fpm3": "#56B4E9",
+    "fpm-cnn": "#882255",
+    "fpm1-cnn": "#CC79A7",
+    "hm": "#E69F00",
+    "hm-cnn": "#D55E00",
+    "wild": "#009E73",
+    "naive": "#0072B2",
+    "ame2": "#999933",
+    "glad": "#44AA99",
+    "blind": "#555555",
+}
 
 
 def use_style() -> None:
     """Set seaborn's theme for the figures that follow. Text is never read as mathematics: names stay names."""
     settings = {
-        "figure.dpi": 90, "savefig.dpi": 130, "figure.constrained_layout.use": True, "text.parse_math": False,
-        "grid.color": "0.9", "legend.frameon": False, "axes.spines.top": False, "axes.spines.right": False,
-    }  # fmt: skip
+        "figure.dpi": 90,
+        "savefig.dpi": 130,
+        "figure.constrained_layout.use": True,
+        "text.parse_math": False,
+        "grid.color": "0.9",
+        "legend.frameon": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
     sns.set_theme(context="notebook", style="whitegrid", palette=PALETTE, font_scale=0.9, rc=settings)
 
 

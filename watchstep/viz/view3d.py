@@ -38,13 +38,22 @@ class View3D:
         high = np.minimum(replay.base[:, :2].max(axis=0) + REACH, tile.extent / 2)
         x, y = (np.arange(start + CELL / 2 + 1e-4, stop, CELL) for start, stop in zip(low, high, strict=True))
         scene = {
-            "title": title, "time": replay.time.round(3).tolist(), "radii": replay.radii.tolist(),
-            "fills": np.where(replay.dark, DARK, LIGHT).tolist(), "outline": OUTLINE, "predicted": PREDICTED,
-            "feet": list(FOOT_COLOURS.values()), "patches": replay.points.shape[1], "rim": max(replay.rim, -99),
-            "cell": CELL, "reach": REACH, "corner": low.tolist(), "cells": [len(x), len(y)],
+            "title": title,
+            "time": replay.time.round(3).tolist(),
+            "radii": replay.radii.tolist(),
+            "fills": np.where(replay.dark, DARK, LIGHT).tolist(),
+            "outline": OUTLINE,
+            "predicted": PREDICTED,
+            "feet": list(FOOT_COLOURS.values()),
+            "patches": replay.points.shape[1],
+            "rim": max(replay.rim, -99),
+            "cell": CELL,
+            "reach": REACH,
+            "corner": low.tolist(),
+            "cells": [len(x), len(y)],
             "ground": _packed(replay.ground.height(x[:, None], y)),
             **{name: _packed(getattr(replay, name)) for name in ("base", "ends", "points", "footholds")},
-        }  # fmt: skip
+        }
         page = Path(__file__).with_name("view3d.html").read_text(encoding="utf-8")
         self.html = page.replace("SCENE_JSON", json.dumps(scene).replace("<", "\\u003c"))
 

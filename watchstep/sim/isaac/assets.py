@@ -31,9 +31,20 @@ LONGEST_STEP = 0.005
 """A mesh has no inside, so contacts with it must be stiff, and that needs a short physics step."""
 BETWEEN_TILES = 3.0
 CUBE = np.array(list(itertools.product((-1, 1), repeat=3)))
-CUBE_FACES = np.array([
-    [0, 1, 3], [0, 3, 2], [4, 6, 7], [4, 7, 5], [0, 4, 5], [0, 5, 1], [2, 3, 7], [2, 7, 6], [1, 5, 7], [1, 7, 3],
-])  # fmt: skip
+CUBE_FACES = np.array(
+    [
+        [0, 1, 3],
+        [0, 3, 2],
+        [4, 6, 7],
+        [4, 7, 5],
+        [0, 4, 5],
+        [0, 5, 1],
+        [2, 3, 7],
+        [2, 7, 6],
+        [1, 5, 7],
+        [1, 7, 3],
+    ]
+)
 """The four sides and the top, facing outwards. Nothing touches a box from below."""
 
 

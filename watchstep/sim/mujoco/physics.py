@@ -112,9 +112,12 @@ def _compile(spec: mujoco.MjSpec, robot: RobotConfig) -> mujoco.MjModel:
     found, force = (1 << int(getattr(mujoco.mjtConDataField, f"mjCONDATA_{name}")) for name in ("FOUND", "FORCE"))
     for side in SIDES:
         spec.add_sensor(
-            **sensor, refname=f"{side}_ankle_roll_link", objtype=mujoco.mjtObj.mjOBJ_BODY, objname="world",
+            **sensor,
+            refname=f"{side}_ankle_roll_link",
+            objtype=mujoco.mjtObj.mjOBJ_BODY,
+            objname="world",
             intprm=[force, NET_FORCE, 1],
-        )  # fmt: skip
+        )
     for link in dict.fromkeys(geom.parent.name for geom in spec.geoms):
         if part_of(link) not in ("ankle_roll", "world"):
             spec.add_sensor(**sensor, refname=link, intprm=[found, 0, 1])
