@@ -1,4 +1,4 @@
-"""Against the real Isaac Lab, on the CPU. test_hosts.py has what both hosts must do."""
+"""Against the real Isaac Lab, on the CPU. test_simulators.py has what both simulators must do."""
 
 import json
 import os
@@ -78,11 +78,11 @@ def test_the_papers_task_is_registered_and_trains(tmp_path):
     assert watchstep.train(run.folder, resume=True, steps=97, progress=False).metrics.iteration.tolist() == [1, 2]
 
 
-def test_train_switches_hosts_refits_and_resumes_on_its_levels(tmp_path):
+def test_train_switches_simulators_refits_and_resumes_on_its_levels(tmp_path):
     config = TINY.override({"sim": "isaac", "ppo.robots": 20, "ppo.rollout_steps": 30, "fpm.refit_every": 3})
     first = watchstep.train(tmp_path, config, steps=2 * 600, progress=False)
     saved = runs.read_checkpoint(first.checkpoint)
-    saved["env"]["task"]["course.level"][:] = 5
+    saved["env"]["task"]["terrain.level"][:] = 5
     runs.save_checkpoint(tmp_path, saved)
     metrics = watchstep.train(tmp_path, resume=True, steps=3 * 600, progress=False).metrics
     assert metrics.iteration.tolist() == [1, 2, 3] and metrics.terrain_level.iloc[-1] > 3.5
@@ -127,6 +127,15 @@ def test_without_a_gpu_the_default_device_is_refused_with_the_option_to_add():
     cfg = LabEnvCfg()
     cfg.sim.device = "cuda:0"
     with pytest.raises(InputError, match="--device cpu"):
+        G1Env(cfg)
+
+
+def test_the_number_of_environments_is_isaac_labs_to_set():
+    from watchstep.sim.isaac.env import G1Env, LabEnvCfg
+
+    cfg = LabEnvCfg()
+    cfg.sim.device, cfg.watchstep["ppo"]["robots"] = "cpu", 64
+    with pytest.raises(InputError, match=r"use --num_envs in place of env\.watchstep\.ppo\.robots"):
         G1Env(cfg)
 
 

@@ -34,8 +34,3 @@ class Buffers(nn.Module):
         for name, value in values.items():
             buffer = getattr(self, name)
             buffer.copy_(torch.where(mask.view(-1, *[1] * (buffer.ndim - 1)), value, buffer))
-
-
-def none_of(mask: Tensor) -> bool:
-    """Whether `mask` is known to be empty. Only a CPU is asked, since a GPU would have to be waited for."""
-    return mask.is_cpu and not mask.any()

@@ -14,7 +14,7 @@ from torch import Tensor
 from watchstep.config import STEP_DT, CommandConfig
 from watchstep.frames import wrap_angle
 from watchstep.robot.gait_clock import moving
-from watchstep.task.buffers import Buffers, RandomStream, none_of
+from watchstep.task.buffers import Buffers, RandomStream
 
 PAUSE_S = 2.5
 
@@ -80,8 +80,6 @@ class Commands(Buffers):
 
     def resample(self, mask: Tensor, yaw: Tensor) -> None:
         """Give new commands to the environments in `mask` [N], whose robots face `yaw` [N]."""
-        if none_of(mask):
-            return
         (kind, turns), steps = self.rng.unit(2, len(mask)), round(self.config.hold_s / STEP_DT)
         velocity = self.rng.uniform(len(mask), 3) * self.limits
         draw = Draw(kind, yaw, velocity, 2 * math.pi * turns, torch.ones_like(mask), torch.zeros_like(kind))
