@@ -156,9 +156,12 @@ def sweep(
     asked = {folder / name: each for name, each in _grid(config, methods, seeds, vary or {}).items()}
     if 0 < score_every < max(each.steps for each in asked.values()) / 100:
         raise InputError("score_every must be at least a hundredth of steps.")
-    for path, each in asked.items():  # refuse bad names and settings before any work; a job reports a damaged run
-        with contextlib.suppress(runs.DamagedCheckpoint):
+    for path, each in asked.items():  # refuse bad names and settings before any work
+        try:
             asked[path] = plan(path, each, resume=True)[0]
+        except Exception as error:  # a damaged run, or a crash in a user's code, is that one job's to report
+            if isinstance(error, InputError) and not isinstance(error, runs.DamagedCheckpoint):
+                raise
     code = list(map(os.path.abspath, sys.path)), cloudpickle.dumps(registry.snapshot())
     jobs = [Job(path, each, counts, score_every, *code) for path, each in asked.items()]
     pending = [job for job in jobs if not job.finished()]
