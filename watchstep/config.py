@@ -53,6 +53,8 @@ class RobotConfig(Settings):
     pace: Share = 0.5  # one more action runs the gait clock exp(pace x action) times as fast; 0 for none
     catch_speed: Speed = 0.25  # told to stand, it steps while it moves faster than this; 0 for never
     hold_course: Size = 1.0  # the gain, per second, of robot/course_holding.py; 0 for none. Training does not use it
+    smoothing: Annotated[float, Within(0, 0.95)] = 0.35  # the share of each action that is the one before: a low-pass
+    ankle_torque: Annotated[float, Within(1, 200)] = 35.0  # N m, the limit of the ankles and the waist's roll and pitch
     legs_collide: bool = True  # with each other, on the lab body
 
 
@@ -60,7 +62,7 @@ class TerrainConfig(Settings):
     """The terrain mix and its curriculum."""
 
     prefix = "terrain."
-    kinds: Names = ("lab",)  # names from terrain/catalog.py; "lab" is our mix, and "train" the paper's
+    kinds: Names = ("lab", "lanes")  # names from terrain/catalog.py; these two are our mixes, and "train" the paper's
     variants: Annotated[int, Within(1, 8)] = 2  # random tiles per kind and level
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4  # an episode that gets this far moves up a level
@@ -108,7 +110,7 @@ class RewardConfig(Settings):
     prefix = "rewards."
     track_velocity: Weight = 2.0
     track_yaw_rate: Weight = 0.7
-    progress: Weight = 1.5
+    progress: Weight = 2.5
     turning: Weight = 2.0
     stand_pose: Weight = 0.8
     restless: Weight = -1.5
@@ -124,6 +126,11 @@ class RewardConfig(Settings):
     waist_deviation: Weight = 0.0
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
+    action_acc: Weight = -0.05
+    near_stop: Weight = -0.4
+    power: Weight = -0.002
+    landing: Weight = -1.0
+    high_step: Weight = -6.0
     pace: Weight = -0.3
     torque: Weight = 0.0
     acceleration: Weight = 0.0
@@ -135,6 +142,7 @@ class RewardConfig(Settings):
     termination: Weight = 0.0
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
+    enough_clearance: Annotated[float, Within(0.01, 1)] = 0.05  # metres, for the term `clearance`
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # of the sum, so that falling never beats carrying on. Fall penalties come on top
 
@@ -155,14 +163,15 @@ class NoiseConfig(Settings):
     heights: Size = 0.01  # on each cell of the map
     map_drift: Size = 0.015  # in x, y and z, drawn once per episode
     unknown_cells: Share = 0.04  # each episode loses up to this share of the cells
-    faulty_every: Annotated[int, Within(0, 64)] = 4  # one environment in so many has a mapper's faults; 0 for none
+    faulty_every: Annotated[int, Within(0, 64)] = 3  # one environment in so many has a mapper's faults; 0 for none
+    camera: bool = True  # whether those maps also lack what a head camera cannot see
 
 
 class RandomisationConfig(Settings):
     """The sizes of the events in task/events.py."""
 
     prefix = "randomisation."
-    friction: tuple[Annotated[float, Within(0.05, 5)], Annotated[float, Within(0.05, 5)]] = (0.6, 1.1)  # from, to
+    friction: tuple[Annotated[float, Within(0.05, 5)], Annotated[float, Within(0.05, 5)]] = (0.45, 1.1)  # from, to
     link_mass: Annotated[float, Within(0, 0.9)] = 0.0  # +- this share, for each link
     torso_mass: Annotated[float, Within(0, 0.9)] = 0.125  # likewise, on top
     torso_com: Share = 0.015  # metres along each axis
@@ -182,11 +191,12 @@ class ObservationConfig(Settings):
     critic: Names = ("default",)  # these read the simulator's truth
     fpm: Names = ("default",)  # the foothold model's inputs
     gait_period: Annotated[float, Within(0, 4)] = 0.8  # with a clock, its second half is mirrored; 0 for none
-    encoding: Literal["foot", "base"] = "foot"  # see perception/encoding.py
+    encoding: Literal["ground", "foot", "base"] = "ground"  # see perception/encoding.py
     resolution: Annotated[float, Within(0.01, 0.5)] = 0.05  # the side of a map cell
     map_cells: tuple[Cells, Cells] = (49, 33)  # along and across
     patch_cells: tuple[Cells, Cells] = (7, 7)  # likewise
-    footing: bool = True  # whether the actor is told of the best spots near each prediction: perception/footing.py
+    hints: bool = True  # whether the critic is told of the best spots near each prediction: perception/footing.py
+    footing: bool = False  # whether the actor is told too, from its own map. That is not the paper's method
     critic_cells: tuple[Cells, Cells] = (9, 7)  # of the critic's height scan
     critic_resolution: Annotated[float, Within(0.01, 0.5)] = 0.15
 
@@ -226,6 +236,8 @@ class PpoConfig(Settings):
     entropy: Share = 0.005  # the weight of the entropy bonus
     settle_by: Annotated[int, Within(0, 10**12)] = 12_000_000  # steps by which annealing ends; 0 for no annealing
     fall_cost: Size = 4.0  # what a fall costs by then: the reward term `fall_cost`
+    hint_loss: Size = 1.0  # the weight of the auxiliary loss, by which the actor learns to predict `observation.hints`
+    smoothness: Size = 0.0
     clip_value: bool = False  # whether the value loss is clipped too
     initial_std: Annotated[float, Within(0.01, 10)] = 0.5  # of the actions
     optimizer: Literal["muon", "adam"] = "muon"  # of the hidden layers
@@ -237,6 +249,7 @@ NO_REWARDS = {name: 0.0 for name, hint in RewardConfig.__annotations__.items() i
 NEEDED_BY = {
     "observation.gait_period": ("robot.pace", "robot.step_lift", "robot.catch_speed"),
     "ppo.settle_by": ("ppo.fall_cost",),
+    "observation.hints": ("ppo.hint_loss",),
 }
 """Settings, and those that mean nothing while they are 0. Overriding one with 0 zeroes the others too."""
 
@@ -315,7 +328,7 @@ class Config(Settings):
     def _completed(self, changes: dict[str, Any]) -> dict[str, Any]:
         if changes.get("fpm"):  # short for fpm.file, as --fpm is
             changes["fpm.file"] = changes.pop("fpm")
-        off = [key for key in NEEDED_BY if key in changes and not convert(key, changes[key], float)]
+        off = [key for key in NEEDED_BY if key in changes and not convert(key, changes[key], _switch(key))]
         return {key: 0 for needed in off for key in NEEDED_BY[needed]} | changes
 
     def _unknown(self, key: str, nearby: list[str]) -> InputError:
@@ -347,6 +360,10 @@ class Config(Settings):
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None, width=100)
+
+
+def _switch(key: str) -> type:
+    return bool if key == "observation.hints" else float
 
 
 def _own_rewards() -> list[str]:

@@ -10,7 +10,7 @@ from watchstep.config import NEEDED_BY, STEP_DT, Config
 from watchstep.errors import InputError, check_format
 from watchstep.perception.dataset import default_layout, unmirrored
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PROGRESS = ("iteration", "env_steps", "terrain_level")
 Checkpoint = dict[str, Any]
 
@@ -25,7 +25,7 @@ def upgrade(content: Any, source: object = "The checkpoint") -> Checkpoint:
     if not isinstance(content.get("config"), dict) or not content.keys() >= set(PROGRESS):
         raise DamagedCheckpoint(f"{source} is damaged: it holds no settings.")
     try:
-        for step in (_to_version_2, _to_version_3, _to_version_4)[content["format_version"] - 1 :]:
+        for step in (_to_version_2, _to_version_3, _to_version_4, _to_version_5)[content["format_version"] - 1 :]:
             step(content)
     except (KeyError, TypeError, RuntimeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged: it lacks what its format has ({error}).") from None
@@ -33,12 +33,12 @@ def upgrade(content: Any, source: object = "The checkpoint") -> Checkpoint:
     return content
 
 
-def _add(content: Checkpoint, settings: dict[str, dict[str, Any]], buffer: str) -> None:
+def _add(content: Checkpoint, settings: dict[str, dict[str, Any]], buffer: str, like: str = "age") -> None:
     """Give new settings the values with which the run stays what it was, and the task a new buffer."""
     for group, values in settings.items():
         content["config"][group] = content["config"].get(group, {}) | values
     if "env" in content:
-        content["env"]["task"][buffer] = torch.zeros_like(content["head_start"])
+        content["env"]["task"][buffer] = torch.zeros_like(content["env"]["task"][like])
         content.setdefault("frames", [])
 
 
@@ -62,7 +62,7 @@ def _to_version_4(content: Checkpoint) -> None:
     settings = content["config"]
     for needed, keys in NEEDED_BY.items():  # settings that had no effect are now refused
         group, name = needed.split(".")
-        for key in () if settings[group][name] else keys:
+        for key in () if settings[group].get(name, True) else keys:
             settings[key.partition(".")[0]][key.partition(".")[2]] = 0.0
     if settings["randomisation"]["max_delay"] < STEP_DT / settings["robot"]["substeps"] - 1e-9:
         settings["randomisation"]["max_delay"] = 0.0
@@ -94,3 +94,15 @@ def _to_version_4(content: Checkpoint) -> None:
         positions = (state := physics.pop("state")).shape[1] // 2  # after the time, one more than velocities
         physics["qpos"], physics["qvel"] = state[:, 1 : 1 + positions], state[:, 1 + positions :]
         physics["sensors"] = physics["sensors"][:, [1, 2, 3, 5, 6, 7]]  # the forces on the feet
+
+
+def _to_version_5(content: Checkpoint) -> None:
+    settings: dict[str, dict[str, Any]] = {
+        "robot": {"smoothing": 0.0, "ankle_torque": 50.0},
+        "rewards": dict.fromkeys(["action_acc", "near_stop", "power", "landing", "high_step"], 0.0),
+        "noise": {"camera": False},
+        "observation": {"hints": False},
+        "ppo": {"hint_loss": 0.0},
+    }
+    settings["rewards"]["enough_clearance"] = 0.07
+    _add(content, settings, "previous_action", like="action")

@@ -29,23 +29,30 @@ class Network(MLPModel):
         super().__init__(example, {group: [group]}, group, outputs, config.ppo.hidden, config.ppo.activation, **more)
         self.group, self.inputs, self.encoder, self.bfloat16 = group, inputs, encoder or nn.Identity(), False
         self.workers = Workers()
+        self.hint_head: nn.Linear | None = None  # on the last hidden layer, for the auxiliary loss alone
+        self.last_features: Tensor | None = None  # from a minibatch's forward pass, until that loss takes them
 
     def mean(self, observation: Tensor) -> Tensor:
-        *hidden, last = self.mlp
+        return self.mlp[-1](self.features(observation))
+
+    def features(self, observation: Tensor) -> Tensor:
+        """The last hidden layer."""
+        *hidden, _ = self.mlp
         with torch.autocast(observation.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
             values = self.encoder(observation)
             for layer in hidden:
                 values = layer(values)
-        return last(values.float())
+        return values.float()
 
     def forward(
         self, obs: TensorDict, masks: Any = None, hidden_state: Any = None, stochastic_output: bool = False
     ) -> Tensor:
-        mean = self.mean(obs[self.group])
+        mean = self.mlp[-1](features := self.features(obs[self.group]))
         if self.distribution is None or not stochastic_output:
             return mean
         self.distribution.update(mean)
         if torch.is_grad_enabled():  # PPO's update would discard the sample
+            self.last_features = features
             return mean
         return mean.addcmul(self.distribution.std, torch.randn_like(mean))
 

@@ -12,6 +12,7 @@ from watchstep.config import Config
 from watchstep.frames import gravity_direction
 from watchstep.learning.encoders import ENCODERS
 from watchstep.learning.networks import Network
+from watchstep.perception import footing
 from watchstep.perception.observer import Observer
 from watchstep.perception.sensors import Sensors, level
 from watchstep.robot.course_holding import hold_course
@@ -33,6 +34,8 @@ class Policy(nn.Module):
         with torch.no_grad():  # start at the default pose
             last.weight.mul_(0.1)
             last.bias.zero_()
+        if config.observation.hints:
+            self.actor.hint_head = nn.Linear(last.in_features, footing.SIZE)
         self.hold_course = config.robot.hold_course
         # The export's `state`: the clock, the last action, how far it has strayed, and the terms' histories.
         self.state_parts = [1, actions.joints, 3 * bool(self.hold_course), self.observer.history_size]
@@ -43,6 +46,8 @@ class Policy(nn.Module):
         view = self.observer.view
         own = {key: value for key, value in view.state_dict().items() if not key.startswith("fpm.")}
         saved = {"actor_state_dict": self.actor.state_dict(), "view_state_dict": own}
+        if self.observer.background:
+            saved["background_state_dict"] = self.observer.background.state_dict()
         return saved | ({} if view.fpm is None else {"fpm_state_dict": view.fpm.state_dict()})
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
@@ -50,7 +55,9 @@ class Policy(nn.Module):
         self.actor.load_state_dict(saved["actor_state_dict"])
         view = self.observer.view
         unstored = {} if saved.get("user_parts") is not None else self.weights()["view_state_dict"]  # published by 0.3
-        view.load_state_dict({**unstored, **saved["view_state_dict"], **fpm})
+        view.load_state_dict({**unstored, **saved["view_state_dict"], **(fpm if view.fpm is not None else {})})
+        if self.observer.background:
+            self.observer.background.load_state_dict(saved["background_state_dict"])
 
     def forward(
         self,
@@ -85,7 +92,7 @@ class Policy(nn.Module):
         )
         observation = self.observer(sensors, history)
         output = _finite(self.actor.mean(observation.actor))
-        action = actions.joint_action(output, tick)
+        action = actions.joint_action(output, tick, last_action)
         tick = clock.advance(tick, command, actions.pace_action(output), base_lin_vel)
         state = _finite(torch.cat([tick[:, None], action, strayed, observation.history], dim=1))
         return actions.joint_targets(action, tick), mirror_feet(observation.centres, sensors.mirrored), state

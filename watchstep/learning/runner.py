@@ -114,7 +114,7 @@ class Runner:
         self._check(steps)
         learnt = self.ppo.update()
         if learnt.get("refit"):
-            self.policy.observer.view.fitted.fill_(True)
+            self.policy.observer.predictor.fitted.fill_(True)
         self.env_steps += self.config.steps_per_iteration * ranks.count()
         figures = self._figures(steps)
         self.wall_s += time.perf_counter() - self.started
@@ -154,7 +154,8 @@ class Runner:
         term `fall_cost` comes in.
         """
         settings, ppo = self.config.ppo, self.ppo
-        share = self.task.annealing = annealing(self.config, self.earlier_steps + self.env_steps)
+        share = annealing(self.config, self.earlier_steps + self.env_steps)
+        self.task.annealing.fill_(share)
         ppo.desired_kl, ppo.entropy_coef = settings.desired_kl * 0.1**share, settings.entropy * (1 - share)
         ppo.gamma = settings.gamma + (1 - settings.gamma) * (1 - 0.5**share)
 

@@ -22,6 +22,7 @@ SOLE_ALONG, SOLE_ACROSS = [3, 5, 5, 5, 3], [2, 3, 2]
 """The weights of the cells under a sole."""
 STEPS_PER_METRE = 256
 MIRROR = symmetry.pairs(2, symmetry.signs(1, -1, 1, -1, 1, 1, 1, 1, 1))
+SIZE = len(MIRROR.order)
 
 
 class Footing(nn.Module):

@@ -45,22 +45,31 @@ class Observer(nn.Module):
         self.sampler = PatchSampler(self.view.offsets(), settings.map_cells, settings.resolution)
         self.located = 0 if isinstance(self.view, views.WholeMap) else self.view.count
         self.cells = self.view.count * self.channels * self.sampler.offsets.shape[1]
-        self.footing = None
-        if settings.footing and self.view.anticipates and self.located == 2:
-            self.footing = footing.Footing(settings.resolution)
+        anticipates = self.view.anticipates and self.located == 2
+        self.planner = footing.Footing(settings.resolution)
+        self.footing = settings.footing and anticipates  # whether the actor gets the planner's values
+        self.background = None
+        if settings.hints and not anticipates:
+            self.background = views.Background(config, self.fpm_terms, self.view)
+        if self.footing or settings.hints:
             # Each cell is read once: first those searched, and then any others of the method's own patch.
-            own, cells = self.view.offsets().tolist(), grid_offsets(*footing.SEARCH).tolist()
+            own, cells = self.view.offsets().tolist() * self.footing, grid_offsets(*footing.SEARCH).tolist()
             cells += [cell for cell in own if cell not in cells]
             self.search = PatchSampler(torch.tensor(cells), settings.map_cells, settings.resolution)
             self.register_buffer("own_cells", torch.tensor([cells.index(cell) for cell in own]), persistent=False)
         self.size = self.terms.size + len(self.footholds_mirror().order) + self.cells
+
+    @property
+    def predictor(self) -> views.View:
+        """The view whose foothold model, if any, is refitted in training."""
+        return self.background if self.background and self.view.fpm is None else self.view
 
     def forward(self, sensors: Sensors, history: Tensor, fpm_sensors: Sensors | None = None) -> Observation:
         """Observe. `fpm_sensors`, if given, are what the foothold model reads in place of the actor's."""
         known: dict[str, Tensor] = {}
         actor_history, fpm_history = history[:, : self.terms.history_size], history[:, self.terms.history_size :]
         values, actor_history = self.terms(sensors, actor_history, known)
-        if fpm_sensors is None or self.view.fpm is None:
+        if fpm_sensors is None or self.predictor.fpm is None:
             fpm_sensors, (inputs, fpm_history) = sensors, self.fpm_terms(sensors, fpm_history, known)
         else:
             inputs, fpm_history = self.fpm_terms(fpm_sensors, fpm_history)
@@ -72,32 +81,42 @@ class Observer(nn.Module):
             if searched is not None:
                 own = searched.gather(2, self.own_cells.expand(*searched.shape[:2], -1))
             patches = self.sampler(source if searched is None else lambda x, y: own, looked_at)
-            parts += [*self.describe(sensors, looked_at, searched), self.encode(patches, sensors)]
+            parts += [self._located(looked_at)] if self.located else []
+            parts += [self._planned(sensors, looked_at, searched)] if searched is not None else []
+            parts.append(self.encode(patches, sensors))
         history = torch.cat([actor_history, fpm_history], dim=1) if self.history_size else history
         return Observation(torch.cat(parts, dim=1), inputs, history, centres, patches)
 
-    def describe(self, sensors: Sensors, centres: Tensor, searched: Tensor | None = None) -> list[Tensor]:
-        """Where the patches around `centres` [N, K, 2] lie and, if the run has it, the footing there."""
-        snapped = (centres / self.sampler.resolution).round() * self.sampler.resolution
-        # The paper gives the actor the prediction itself. The snapped point says exactly where the cells are.
-        parts = [(centres if self.encoding == "base" else 2 * snapped).flatten(1)] if self.located else []
-        if self.footing:
-            searched = self._search(self._map(sensors), centres) if searched is None else searched
-            heights, command = searched[..., : footing.SEARCH[0] * footing.SEARCH[1]], views.mirrored_command(sensors)
-            parts.append(self.footing(heights, centres - snapped, sensors.lower_foot_height(), command))
-        return parts
+    def hints(self, truth: Sensors, observation: Observation) -> Tensor:
+        """The predicted footholds, and the planner's values there on the true terrain: for training alone."""
+        centres = observation.centres
+        if self.background:
+            centres = self.background.centres(views.Body(truth, observation.fpm_inputs, self.fpm_terms.mirror))
+        searched = self._search(self._map(truth), centres[:, -2:])
+        return torch.cat([self._located(centres[:, -2:]), self._planned(truth, centres[:, -2:], searched)], dim=1)
 
     def encode(self, patches: Patches, sensors: Sensors) -> Tensor:
         return encoding.encode(patches, self.encoding, sensors.lower_foot_height).flatten(1)
 
     def footholds_mirror(self) -> symmetry.Permutation:
-        """The mirror of what `describe` returns."""
+        """The mirror of the patches' xy, and of the footing if the actor has it."""
         return symmetry.joined([symmetry.pairs(self.located, symmetry.XY), *([footing.MIRROR] if self.footing else [])])
 
     def mirror(self) -> symmetry.Mirror:
         """The mirror of `Observation.actor`, for a policy without a clock."""
         cells = symmetry.pairs(self.view.count, symmetry.cells(self.sampler.offsets, self.channels))
         return symmetry.Mirror(self.terms.mirror.permutation, self.footholds_mirror(), cells)
+
+    def _snapped(self, centres: Tensor) -> Tensor:
+        return (centres / self.sampler.resolution).round() * self.sampler.resolution
+
+    def _located(self, centres: Tensor) -> Tensor:
+        """The paper gives the actor the prediction itself. The snapped point says exactly where the cells are."""
+        return (centres if self.encoding == "base" else 2 * self._snapped(centres)).flatten(1)
+
+    def _planned(self, sensors: Sensors, centres: Tensor, searched: Tensor) -> Tensor:
+        heights, command = searched[..., : footing.SEARCH[0] * footing.SEARCH[1]], views.mirrored_command(sensors)
+        return self.planner(heights, centres - self._snapped(centres), sensors.lower_foot_height(), command)
 
     def _map(self, sensors: Sensors) -> HeightSource:
         """The map, in the mirror where the clock says so."""

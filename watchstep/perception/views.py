@@ -108,6 +108,18 @@ class Footholds(View):
         return torch.where(self.fitted, body.mirror(self.fpm(body.fpm_inputs)), self.stance)
 
 
+class Background(Footholds):
+    """Where training takes its hints, for a method whose patches are not at footholds. The actor never sees it."""
+
+    def __init__(self, config: Config, inputs: ObservationGroup, method: View) -> None:
+        with torch.random.fork_rng(devices=[]):
+            super().__init__(config, inputs.size, horizon=method.fpm.horizon if method.fpm is not None else 2)
+        assert self.fpm is not None
+        self.fpm.name_inputs(inputs.layout)
+        if method.fpm is not None:
+            self.fpm, self.fitted = method.fpm, method.fitted
+
+
 class Raibert(View):
     """Patches where Raibert's heuristic puts the feet."""
 

@@ -39,7 +39,7 @@ class ActionTerm(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.clock, self.joints = GaitClock(config), g1.driven_joints(config.robot)
-        self.outputs = self.joints + bool(self.clock.pace)
+        self.outputs, self.smoothing = self.joints + bool(self.clock.pace), config.robot.smoothing
         self.mirror = symmetry.Mirror(symmetry.joints(self.joints))
         motors, lift = g1.MOTORS[config.robot.motors], config.robot.step_lift * np.kron(np.eye(2), LIFT_POSE)
         matrix = np.diag(motors.action_scale)[: self.joints]
@@ -54,10 +54,11 @@ class ActionTerm(nn.Module):
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
-    def joint_action(self, output: Tensor, tick: Tensor) -> Tensor:
-        """The action [N, joints] of the true left and right joints."""
+    def joint_action(self, output: Tensor, tick: Tensor, last_action: Tensor) -> Tensor:
+        """The action [N, joints] of the true left and right joints, low-pass filtered."""
         action = output[:, : self.joints].clamp(-MAX_ACTION, MAX_ACTION)
-        return self.mirror(action, self.clock.mirrored(tick)) if self.clock.period else action
+        action = self.mirror(action, self.clock.mirrored(tick)) if self.clock.period else action
+        return action + self.smoothing * (last_action - action) if self.smoothing else action
 
     def pace_action(self, output: Tensor) -> Tensor:
         """The action [N] that sets the clock's pace; 0 if there is none."""

@@ -105,6 +105,11 @@ MOTORS = {
 }
 
 
+def torque_limits(robot: RobotConfig) -> np.ndarray:
+    """Each motor's limit. The six with linkages have 50 N m in Unitree's MJCF files, and 35 in its URDFs."""
+    return np.where(TORQUE_LIMITS == 50, robot.ankle_torque, TORQUE_LIMITS)
+
+
 def driven_joints(robot: RobotConfig) -> int:
     """How many joints the policy moves: the first so many in motor order."""
     return LEG_JOINTS if robot.driven == "legs" else JOINTS

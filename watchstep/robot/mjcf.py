@@ -63,10 +63,10 @@ def g1_spec(robot: RobotConfig) -> mujoco.MjSpec:
         if not link.parent:
             body.add_freejoint(name="floating_base_joint")
         elif not fused:
-            name = g1.JOINT_NAMES[index]
+            name, torque = g1.JOINT_NAMES[index], g1.torque_limits(robot)[index]
             body.add_joint(name=name, axis=link.axis, range=link.limits, armature=g1.ARMATURE[index])
             motor = spec.add_actuator(
-                name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=[-link.torque, link.torque]
+                name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=[-torque, torque]
             )
             motor.set_to_position(kp=motors.stiffness[index], kv=motors.damping[index])
         for number, (radius, start, end) in enumerate(shapes.get(part_of(link.name), [])):

@@ -16,7 +16,7 @@ from watchstep.frames import wrap_angle
 from watchstep.robot.gait_clock import moving
 from watchstep.task.buffers import Buffers, RandomStream
 
-PAUSE_S = 2.5
+PAUSE_S, LANE_GAIN = 2.5, 1.0
 
 
 @dataclass
@@ -94,11 +94,19 @@ class Commands(Buffers):
         self.steers.zero_()
         self.steps_left.fill_(torch.inf)
 
-    def refresh(self, yaw: Tensor) -> None:
-        """Redraw the commands that have run out, and work out those in force for robots that face `yaw`."""
+    def refresh(self, yaw: Tensor, lane: tuple[Tensor, Tensor] | None = None) -> None:
+        """Redraw the commands that have run out, and work out those in force for robots that face `yaw`.
+
+        `lane` says which robots [N] are on one, and their y. They go forwards, steered as an operator would.
+        """
         self.resample(self.steps_left <= 0, yaw)
         limit = self.config.max_yaw_rate
         steering = (self.config.heading_gain * wrap_angle(self.heading - yaw)).clamp(-limit, limit)
         value = torch.cat([self.drawn[:, :2], torch.lerp(self.drawn[:, 2], steering, self.steers)[:, None]], dim=1)
+        if lane is not None:
+            on_lane, aside = lane[0] & (self.steers > 0), lane[1]
+            speed = self.config.max_vx * 0.4 + 0.6 * value[:, 0].abs()
+            steering = (LANE_GAIN * wrap_angle((-aside).clamp(-0.5, 0.5) - yaw)).clamp(-limit, limit)
+            value = torch.where(on_lane[:, None], torch.stack([speed, 0 * speed, steering], dim=1), value)
         paused = (self.steps_left <= self.pause_at) & (self.steps_left > self.pause_at - PAUSE_S / STEP_DT)
         self.value = value * (moving(value) & ~paused)[:, None]

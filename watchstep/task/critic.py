@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from watchstep.config import Config, ObservationConfig
-from watchstep.perception import encoding, terms
+from watchstep.perception import encoding, footing, terms
 from watchstep.perception.groups import ObservationGroup
-from watchstep.perception.observer import Observer
+from watchstep.perception.observer import Observation, Observer
 from watchstep.perception.sampler import Patches, PatchSampler
 from watchstep.perception.terms import observation_term
 from watchstep.robot import symmetry
@@ -58,21 +58,23 @@ def _scan_points(settings: ObservationConfig, device: torch.device) -> Patches:
 
 
 class CriticObserver(nn.Module):
-    """The terms of `observation.critic`. Where the actor is told of the footing, the critic gets the true one."""
+    """The terms of `observation.critic`, and then the hints. An actor that is told of the footing implies those."""
 
     def __init__(self, config: Config, example: EnvState) -> None:
         super().__init__()
         names = terms.chosen("observation.critic", config.observation.critic, terms.default_actor(config) + PRIVILEGED)
         self.terms = ObservationGroup(names, example, terms.normalisation(config))
+        self.hints = config.observation.hints
 
-    def forward(self, env: EnvState, history: Tensor, observer: Observer, centres: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the observation and the next history. `centres` are those of the actor's patches."""
+    def forward(self, env: EnvState, history: Tensor, observer: Observer, actor: Observation) -> tuple[Tensor, Tensor]:
+        """Return the observation and the next history."""
         values, history = self.terms(env, history)
         values = self.terms.for_network(values, env.mirrored)
-        return torch.cat([values, *observer.describe(env, centres[:, -2:])], 1) if observer.footing else values, history
+        if self.hints or observer.footing:
+            values = torch.cat([values, observer.hints(env, actor)], dim=1)
+        return values, history
 
     def mirror(self, observer: Observer) -> symmetry.Mirror:
         """The mirror of the observation, for a policy without a clock."""
-        return symmetry.Mirror(
-            self.terms.mirror.permutation, *([observer.footholds_mirror()] if observer.footing else [])
-        )
+        hints = [symmetry.pairs(2, symmetry.XY), footing.MIRROR] if self.hints or observer.footing else []
+        return symmetry.Mirror(self.terms.mirror.permutation, *hints)

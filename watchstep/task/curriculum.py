@@ -37,7 +37,7 @@ def promoted(episodes: Episodes, config: TerrainConfig) -> Tensor:
     """Up a level: it went `promote_distance` or, since a slow command cannot, most of the commanded distance."""
     tracked = torch.minimum(episodes.reach, episodes.covered) >= 0.8 * episodes.commanded
     far_enough = (episodes.reach >= config.promote_distance) | (tracked & (episodes.commanded > MIN_COMMANDED))
-    return far_enough & (~episodes.fell | config.promote_after_fall)
+    return far_enough if config.promote_after_fall else far_enough & ~episodes.fell
 
 
 def demoted(episodes: Episodes) -> Tensor:

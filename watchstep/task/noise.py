@@ -19,6 +19,8 @@ SHIFT, CELL_NOISE = 0.015, 0.02
 """On top of `noise.map_drift` and `noise.heights`, in metres: with the defaults, 3 cm each."""
 TILT, YAW, LATE_S, GROWTH = 0.03, 0.05, 0.06, 0.04
 OUTLIERS, OUTLIER_SIZE, BLIND_SPOT = 0.01, 0.3, 0.9
+CAMERA, NEAREST, WALL = 0.47, 0.35, 0.5
+"""A head camera's height over the base, the nearest ground that it sees, and how far down a gap's far wall it may."""
 
 
 class SensorNoise:
@@ -86,10 +88,35 @@ class NoisyMap:
         x, y = rotate(x_h, y_h, *rotate(env.heading[0][rows, None], env.heading[1][rows, None], 1, YAW * yaw))
         x, y = x + base[:, 0], y + base[:, 1]
         here, beside = (env.tiles.height(env.tile[rows], x + k * grow_x, y + k * grow_y) for k in (0, GROWTH))
-        heights = torch.maximum(here, beside) - base[:, 2]
+        highest = torch.maximum(here, beside)
+        if env.config.noise.camera:
+            highest = self._from_camera(rows, highest, x, y, x_h, draw, shadows)
+        heights = highest - base[:, 2]
         heights.addcmul_(TILT * roll, y_h).addcmul_(TILT * pitch, x_h).addcmul_(CELL_NOISE * noisy.abs(), draw)
         heights.addcmul_(draw, draw.abs().gt_(1 - OUTLIERS * noisy), value=OUTLIER_SIZE)
         # A mapper has not seen the terrain where the robot starts, and may see nothing down a hole.
         known = x.sub_(spot_x / 2).square_().add_(y.sub_(spot_y / 2).square_()).ge_(BLIND_SPOT**2 * spot * spot.abs())
         known *= heights.clone().ge_(torch.where(shadows > 0, -0.8 - HOLE_DEPTH, -torch.inf))
         return heights.mul_(known).div_(known)
+
+    def _from_camera(
+        self, rows: slice, true: Tensor, x_w: Tensor, y_w: Tensor, x_h: Tensor, draw: Tensor, walls: Tensor
+    ) -> Tensor:
+        """The `true` heights as a head camera leaves them, having come from behind; NaN where it has seen nothing."""
+        env = self.env
+        cos, sin, above = env.heading[0][rows, None], env.heading[1][rows, None], env.base_pos_w[rows, 2:] + CAMERA
+
+        def ahead(distance: Tensor | float) -> Tensor:
+            return env.tiles.height(env.tile[rows], x_w + distance * cos, y_w + distance * sin)
+
+        # A ray passes over the terrain at these shares of its length from the end.
+        reach, fall = x_h.clamp(min=NEAREST), above - true
+        hidden = (ahead(-0.12 * reach) - true > 0.12 * fall) | (ahead(-0.3 * reach) - true > 0.3 * fall)
+        hidden |= true < env.hole_rim[rows, None] - 0.2
+        # Unless it walks forwards it has not seen the ground around it. That is left out only where it is harmless.
+        level = (true - env.feet_pos_w[rows, :, 2].amin(1, keepdim=True)).abs() < 0.05
+        aimless = (env.command[rows, :1] < 0.15) & env.hole_rim[rows, None].isinf() & (walls < 0.5)
+        hidden |= level & aimless & (x_h < NEAREST)
+        beyond = ahead(0.04)
+        on_wall = hidden & (beyond > true + 0.1) & (draw < walls)  # in half of the cells, on average
+        return torch.where(on_wall, beyond - WALL * (draw * 8).frac().square(), torch.where(hidden, torch.nan, true))

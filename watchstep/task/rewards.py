@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from watchstep.config import STEP_DT, Config, RewardConfig
+from watchstep.config import STEP_DT, Config, RewardConfig, RobotConfig
 from watchstep.errors import InputError
 from watchstep.frames import rotate
 from watchstep.registry import REWARDS as TERMS
@@ -92,14 +92,30 @@ def gait(env: EnvState) -> Tensor:
 
 @reward_term
 def clearance(env: EnvState) -> Tensor:
-    """The swinging sole's height over the terrain under it and, early in the swing, 14 cm ahead; 7 cm is enough."""
+    """The swinging sole's height over the terrain under it and, early in the swing, 14 cm ahead, until it is enough."""
     direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
     dx, dy = rotate(direction[:, 0], direction[:, 1], *env.heading)
     x, y, z = env.soles_pos_w.unbind(-1)
     ahead = z - env.terrain_height(x + 0.14 * dx[:, None, None], y + 0.14 * dy[:, None, None])
     early = env.swing_phase[..., None] < 0.6
     height = torch.where(early, torch.minimum(env.sole_clearance, ahead), env.sole_clearance).amin(-1)
-    return ((height / 0.07).clamp(0, 1) * (math.pi * env.swing_phase).sin()).sum(1)
+    return ((height / env.config.rewards.enough_clearance).clamp(0, 1) * (math.pi * env.swing_phase).sin()).sum(1)
+
+
+@reward_term
+def high_step(env: EnvState) -> Tensor:
+    """Metres by which each foot is over 7 cm above the highest terrain within 35 cm of it, along the command."""
+    direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
+    dx, dy = (part[:, None, None] for part in rotate(direction[:, 0], direction[:, 1], *env.heading))
+    along, (x, y, z) = torch.linspace(-0.35, 0.35, 5, device=dx.device), env.feet_pos_w[..., None].unbind(2)
+    highest = env.terrain_height(x + along * dx, y + along * dy).amax(2).maximum(z.amin(1))
+    return (z[..., 0] - highest - 0.07).clamp(min=0).sum(1)
+
+
+@reward_term
+def landing(env: EnvState) -> Tensor:
+    """The squared downward speed of the feet that are within 3 cm of the terrain."""
+    return (env.feet_vel_w[..., 2].clamp(max=0).square() * (env.sole_clearance.amin(2) < 0.03)).sum(1)
 
 
 @reward_term
@@ -157,6 +173,19 @@ def action_rate(env: EnvState) -> Tensor:
 
 
 @reward_term
+def action_acc(env: EnvState) -> Tensor:
+    """The squared second difference of the action: jitter."""
+    return env.action_acc.square().sum(1)
+
+
+@reward_term
+def near_stop(env: EnvState) -> Tensor:
+    """For each target within 0.1 rad of its joint's stop, the share of that margin which it has used."""
+    lower, upper = motor_constants(env.config.robot, env.joint_pos.device)[3:]
+    return (1 - torch.minimum(env.joint_targets - lower, upper - env.joint_targets) / 0.1).clamp(min=0).sum(1)
+
+
+@reward_term
 def pace(env: EnvState) -> Tensor:
     """The square of the action that hurries or slows the gait clock."""
     return env.pace_action.square()
@@ -165,9 +194,13 @@ def pace(env: EnvState) -> Tensor:
 @reward_term
 def torque(env: EnvState) -> Tensor:
     """The squared torques that the nominal motors give for the present targets."""
-    stiffness, damping, limit = motor_constants(env.config.robot.motors, env.joint_pos.device)
-    asked = stiffness * (env.joint_targets - env.joint_pos) - damping * env.joint_vel
-    return asked.clamp(-limit, limit).square().sum(1)
+    return _torques(env).square().sum(1)
+
+
+@reward_term
+def power(env: EnvState) -> Tensor:
+    """The watts that those torques put in or take out, summed over the joints."""
+    return (_torques(env) * env.joint_vel).abs().sum(1)
 
 
 @reward_term
@@ -220,11 +253,17 @@ def fall_cost(env: EnvState) -> Tensor:
 
 
 @functools.cache
-def motor_constants(motors: str, device: torch.device) -> Tensor:
-    """The stiffness, damping and torque limit [3, 29] of each motor."""
-    table = g1.MOTORS[motors]
+def motor_constants(robot: RobotConfig, device: torch.device) -> Tensor:
+    """The stiffness, damping, torque limit, and lower and upper stop [5, 29] of each motor."""
+    table = g1.MOTORS[robot.motors]
+    rows = np.stack([table.stiffness, table.damping, g1.torque_limits(robot), *g1.JOINT_LIMITS.T])
     with torch.inference_mode(False):
-        return torch.tensor(np.stack([table.stiffness, table.damping, g1.TORQUE_LIMITS]), device=device).float()
+        return torch.tensor(rows, device=device).float()
+
+
+def _torques(env: EnvState) -> Tensor:
+    stiffness, damping, limit = motor_constants(env.config.robot, env.joint_pos.device)[:3]
+    return (stiffness * (env.joint_targets - env.joint_pos) - damping * env.joint_vel).clamp(-limit, limit)
 
 
 def _deviation(env: EnvState) -> Tensor:

@@ -52,6 +52,7 @@ class EnvState(Sensors):
     joint_targets: Tensor  # [N, 29]
     joint_acc: Tensor  # [N, 29], over the last control step
     previous_action: Tensor  # [N, driven joints], the one before `last_action`
+    action_acc: Tensor  # [N, driven joints], the second difference of the last three actions
     pace_action: Tensor  # [N], which sets the gait clock's pace
     swing_phase: Tensor  # [N, 2], how far each foot should be through its swing; 0 when it should be down
     feet_pos_w: Tensor  # [N, 2, 3]
@@ -65,7 +66,7 @@ class EnvState(Sensors):
     tracking_error: Tensor  # [N, 3], vx, vy and yaw rate less their targets, low-pass filtered
     episode_steps: Tensor  # [N], control steps since the reset
     terminated: Tensor  # [N], whether this step ended in a fall; False until the termination terms have run
-    annealing: float  # how far training has annealed, from 0 to 1
+    annealing: Tensor  # [], how far training has annealed, from 0 to 1
     tile: Tensor  # [N], each environment's index in `tiles`
     tiles: TileSet
 

@@ -8,7 +8,8 @@ They pick environments by mask, and never read a value back, so that on a GPU a 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from watchstep.config import STEP_DT, Config
 from watchstep.errors import InputError
 from watchstep.frames import rotate
-from watchstep.perception.groups import called
+from watchstep.perception.groups import ObservationGroup, called
 from watchstep.perception.observer import Observation, Observer
 from watchstep.perception.terms import chosen
 from watchstep.registry import REWARDS, TERMINATIONS, Registry
@@ -31,11 +32,14 @@ from watchstep.task.critic import CriticObserver
 from watchstep.task.curriculum import TileAssignment
 from watchstep.task.events import Events
 from watchstep.task.noise import SensorNoise
+from watchstep.task.replay import Replayed
 from watchstep.task.state import SOLE_POINTS, EnvState, RobotState, geometry
 from watchstep.task.tracking import Tracking
 
 EXPLODED = 1e3
 """A position or velocity past this, like one that is not finite, means that the physics has blown up."""
+LANE_SPREAD = 0.1
+"""On a lane, robots start within this share of the usual range of y and of yaw."""
 
 
 class Task(Buffers):
@@ -47,6 +51,7 @@ class Task(Buffers):
     history: Tensor  # of the actor's and the FPM's terms, and then of the critic's
     next_history: Tensor  # with the last observation in it; `act` takes it up, so observing twice changes nothing
     previous_action: Tensor
+    action_acc: Tensor
     pace_action: Tensor
     joint_targets: Tensor
     joint_acc: Tensor
@@ -72,12 +77,13 @@ class Task(Buffers):
         self.actions, self.legs, self.rng = observer.actions, Legs(SOLE_POINTS), RandomStream(seed, device)
         self.events, self.commands = Events(config, count, self.rng), Commands(config.commands, count, self.rng)
         self.noise, self.tracking = SensorNoise(config, self.events, self.rng), Tracking(count, device)
-        self.add(count, device, action=[self.actions.joints], tick=[], episode_steps=[])
-        self.add(count, device, False, previous_action=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
+        self.add(count, device, action=[self.actions.joints], previous_action=[self.actions.joints])
+        self.add(count, device, tick=[], episode_steps=[])
+        self.add(count, device, False, action_acc=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
         self.add(count, device, False, joint_targets=[g1.JOINTS], joint_acc=[g1.JOINTS])
         self.to(device)
         terrain.tiles.to(device)
-        self.annealing, self.max_steps = 0.0, round(config.episode.length_s / STEP_DT)
+        self.annealing, self.max_steps = torch.zeros(()), round(config.episode.length_s / STEP_DT)
         self.exploded = self.nobody = torch.zeros(count, dtype=torch.bool, device=device)
         self.start_height = standing_height(g1.MOTORS[config.robot.motors].default_pos) + 0.005
         across = torch.tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
@@ -105,10 +111,27 @@ class Task(Buffers):
                 raise InputError(f"The {registry.kind} `{name}` cannot be used: {error}") from None
         return {name: registry[name] for name in names}
 
+    def replayed(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A faster `method` of this task that gives the same bits or, if it runs any of a user's code, `method` itself."""
+        observing = [self.observer, *([self.critic] if self.critic else [])]
+        modules = [module for part in observing for module in part.modules()]
+        terms = [term for group in modules if isinstance(group, ObservationGroup) for term in group.terms.values()]
+        code: dict[str, list[Any]] = {
+            "terminate": [term.function for term in self.terminations.values()],
+            "reward": list(self.rewards.values()),
+            "observe": [*modules, *(term.function for term in terms)],
+        }
+        if not all(part.__module__.startswith(("watchstep.", "torch.")) for part in code.get(method.__name__, [])):
+            return method
+        buffers = [(part._buffers, name) for part in self.modules() if isinstance(part, Buffers) for name in part._buffers]
+        return Replayed(method, [*buffers, *((vars(self), name) for name in ("state", "env", "observation", "exploded"))])
+
     def act(self, output: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
         actions, self.history = self.actions, self.next_history
-        self.previous_action, self.action = self.action, actions.joint_action(output, self.tick)
+        action = actions.joint_action(output, self.tick, self.action)
+        self.action_acc = action - 2 * self.action + self.previous_action
+        self.previous_action, self.action = self.action, action
         self.pace_action = actions.pace_action(output)
         self.tick = actions.clock.advance(self.tick, self.commands.value, self.pace_action, self.env.base_lin_vel_b)
         self.joint_targets = actions.joint_targets(self.action, self.tick)
@@ -129,7 +152,7 @@ class Task(Buffers):
         for term in self.terminations.values():
             ends = term.function(env).bool()
             fell, timed_out = (fell, timed_out | ends) if term.time_out else (fell | ends, timed_out)
-        env.terminated = fell
+        self.env = replace(env, terminated=fell)
         return fell, timed_out & ~fell
 
     def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
@@ -148,7 +171,11 @@ class Task(Buffers):
         self.put(done, joint_targets=self.actions.default_pos)
         self.events.reset(done)
         xy = rng.uniform(self.num_envs, 2) * self.terrain.tiles.start_radius[self.terrain.tile, None]
-        start = self.standing(xy, math.pi * rng.uniform(self.num_envs))
+        yaw = math.pi * rng.uniform(self.num_envs)
+        if self.terrain.tiles.has_lanes:
+            narrowed = torch.where(self.terrain.tiles.lane[self.terrain.tile], LANE_SPREAD, 1.0)
+            xy, yaw = torch.stack([xy[:, 0], xy[:, 1] * narrowed], dim=1), yaw * narrowed
+        start = self.standing(xy, yaw)
         start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * rng.uniform(self.num_envs, g1.LEG_JOINTS)
         return start
 
@@ -173,14 +200,15 @@ class Task(Buffers):
         if state is not None:
             self.restore(state)
         env, observer, split = self.env, self.observer, self.observer.history_size
-        self.commands.refresh(torch.atan2(env.heading[1], env.heading[0]))
-        env.command, env.swing_phase = self.commands.value, self._swing_phase()
+        lane = (env.tiles.lane[env.tile], env.base_pos_w[:, 1]) if env.tiles.has_lanes else None
+        self.commands.refresh(torch.atan2(env.heading[1], env.heading[0]), lane)
+        env = self.env = replace(env, command=self.commands.value, swing_phase=self._swing_phase())
         self.observation = observer(
             self.noise(env), self.history[:, :split], env if self.config.fpm.noise_free else None
         )
         groups, history = {"policy": self.observation.actor}, self.history[:, split:]
         if self.critic:
-            groups["critic"], history = self.critic(env, history, observer, self.observation.centres)
+            groups["critic"], history = self.critic(env, history, observer, self.observation)
         self.next_history = torch.cat([self.observation.history, history], dim=1)
         return groups
 
@@ -193,6 +221,7 @@ class Task(Buffers):
             command=self.commands.value,
             last_action=self.action,
             previous_action=self.previous_action,
+            action_acc=self.action_acc,
             pace_action=self.pace_action,
             step_phase=clock.step_phase(self.tick),
             mirrored=clock.mirrored(self.tick),

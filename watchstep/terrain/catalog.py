@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -106,6 +106,59 @@ LAB_SHARES = {
     "spaced_stones": 0.2,
     "ditch": 0.09,
 }
+
+
+def _lane(build: Callable[[float, float, Generator], Tile]) -> Terrain:
+    return Terrain(lambda extent, d, rng: replace(build(extent, d, rng), lane=True))
+
+
+def _beam(extent: float, d: float, rng: Generator) -> Tile:
+    return shapes.walkway(extent, [(0, extent / 2, ramp(d, 0.6, 0.5, 0.2), 0)], _safety_floor(d))
+
+
+def _stone_row(extent: float, d: float, rng: Generator) -> Tile:
+    length, gap, width = ramp(d, 0.45, 0.4, 0.2), ramp(d, 0.08, 0.1, 0.2), rng.uniform(ramp(d, 0.7, 0.55, 0.3), 0.7)
+    pieces = [(gap * rng.uniform(0.7, 1.2), length * rng.uniform(1, 1.2), width, 0.0) for _ in range(16)]
+    return shapes.walkway(extent, pieces, _safety_floor(d))
+
+
+def _trenches(extent: float, d: float, rng: Generator) -> Tile:
+    gap, step = ramp(d, 0.1, 0.2, 0.7), ramp(d, 0, 0, 0.05)
+    pieces = [(gap * rng.uniform(0.8, 1), rng.uniform(0.9, 1.6), 2.0, rng.uniform(-step, step)) for _ in range(4)]
+    return shapes.walkway(extent, pieces, _safety_floor(d))
+
+
+def _ledges(extent: float, d: float, rng: Generator) -> Tile:
+    drop, rise = ramp(d, 0.02, 0.2, 0.7), ramp(d, 0.01, 0.1, 0.35)
+    tops = [-drop, rise - drop, rise - 2 * drop]
+    return shapes.walkway(extent, [(0, rng.uniform(1.4, 1.7), 2.0, top) for top in tops], None)
+
+
+def _flight(sign: int) -> Terrain:
+    return _lane(lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.11, 0.27), rng.uniform(0.26, 0.34)))
+
+
+LANES = {  # crossed forwards, as a robot with a head camera would
+    "beam": _lane(_beam),
+    "stone_row": _lane(_stone_row),
+    "trenches": _lane(_trenches),
+    "ledges": _lane(_ledges),
+    "flight_up": _flight(+1),
+    "flight_down": _flight(-1),
+    "hurdles": _lane(lambda extent, d, rng: shapes.hurdles(extent, rng, ramp(d, 0.01, 0.08, 0.25))),
+    "floor": TRAINING["flat"],
+}
+LANE_SHARES = {
+    "beam": 0.06,
+    "stone_row": 0.11,
+    "trenches": 0.12,
+    "ledges": 0.06,
+    "flight_up": 0.06,
+    "flight_down": 0.04,
+    "hurdles": 0.04,
+    "floor": 0.08,
+}
+MIXES = {"lab": LAB_SHARES, "lanes": LANE_SHARES}
 UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
     "pallets": Terrain(
         lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))
@@ -117,19 +170,19 @@ UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
         lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))
     ),
 }
-TERRAINS.update(TRAINING | OURS | UNSEEN)  # add an entry to use a terrain of your own by name
+TERRAINS.update(TRAINING | OURS | LANES | UNSEEN)  # add an entry to use a terrain of your own by name
 
 
 def resolve(names: Sequence[str], file: Terrain | None = None) -> dict[str, Terrain]:
-    """Look up terrains by name. `train` is the paper's training mix, `lab` ours, and `file` the one given."""
+    """Look up terrains by name. `train` is the paper's training mix, `lab` and `lanes` ours, and `file` the one given."""
     known = dict(TERRAINS) | ({"file": file} if file else {})
     found: dict[str, Terrain] = {}
     for name in names:
-        key = TERRAINS.spelling(name, ["train", "lab", *(["file"] if file else [])])
+        key = TERRAINS.spelling(name, ["train", *MIXES, *(["file"] if file else [])])
         if key == "train":
             found |= {kind: known[kind] for kind in TRAINING}
-        elif key == "lab":
-            found |= {kind: Terrain(known[kind].build, share) for kind, share in LAB_SHARES.items()}
+        elif key in MIXES:
+            found |= {kind: Terrain(known[kind].build, share) for kind, share in MIXES[key].items()}
         else:
             found[key] = known[key]
     return found
@@ -153,7 +206,7 @@ def make_tile(name: str, difficulty: float = 0.5, seed: int = 0, size: float = T
     """Build one tile that no training run has seen, `size` metres wide plus its margin."""
     check_range("difficulty", difficulty, -1, 1)
     check_range("size", size, 4, 60)
-    if name.strip().lower() in ("train", "lab"):  # a mix, not a terrain
+    if name.strip().lower() in ("train", *MIXES):  # a mix, not a terrain
         raise unknown("terrain", name, TERRAINS)
     ((key, terrain),) = resolve([name]).items()
     return terrain.build(size + 2 * MARGIN, difficulty, tile_rng(key, seed))

@@ -108,6 +108,21 @@ def gaps(extent: float, rng: Generator, gap: float, width: float, height: float,
     return over_holes(extent, np.concatenate([slab(PLATFORM), *rings]), depth)
 
 
+def walkway(extent: float, pieces: list[tuple[float, float, float, float]], safety_floor: float | None) -> Tile:
+    """Boxes along +x from the platform's edge, over a pit. Each piece is (gap before it, length, width, height)."""
+    gap, length, width, top = np.array(pieces).T
+    x = PLATFORM / 2 + (gap + length).cumsum() - length / 2
+    ground = box(x, 0, length, width, top, 0)[x - length / 2 < extent / 2]
+    return over_holes(extent, np.concatenate([slab(PLATFORM), ground]), 2.0, safety_floor)
+
+
+def hurdles(extent: float, rng: Generator, height: float) -> Tile:
+    """Thin square rings on level ground, about a metre apart and up to `height` high."""
+    edges = np.arange(PLATFORM / 2 + 0.1, extent / 2, 1.1)
+    rings = [ring(edge, edge + rng.uniform(0.06, 0.16), height * rng.uniform(0.6, 1), -0.1) for edge in edges]
+    return Tile(extent, np.concatenate([slab(extent), *rings]))
+
+
 def pallets(extent: float, rng: Generator, turn: float, height: float, depth: float = 2.0) -> Tile:
     """Planks 0.25 to 0.375 wide, each turned by up to `turn` radians, laid in lanes with gaps of 5 cm or more."""
     lane, gap = 0.65, 0.05

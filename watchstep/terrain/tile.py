@@ -39,6 +39,7 @@ class Tile:
         unmapped: boxes that collide but are not in the height grid: the safety floor of warm-up gaps.
         rim: the lowest ground meant for walking on, if the tile has holes.
         start_radius: the robot may start this far from the centre, in x and in y.
+        lane: whether it is to be crossed along +x. Training then starts robots facing that way, and steers them.
     """
 
     extent: float
@@ -47,6 +48,7 @@ class Tile:
     unmapped: np.ndarray = field(default_factory=_no_boxes)
     rim: float = -np.inf
     start_radius: float = 0.6
+    lane: bool = False
 
     @property
     def solids(self) -> np.ndarray:

@@ -30,10 +30,12 @@ class TileSet:
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
         self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32)
         self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32)
+        self.lane = torch.tensor([tile.lane for tile in tiles])
+        self.has_lanes = bool(self.lane.any())
 
     def to(self, device: str) -> None:
-        self.grids, self.rim, self.start_radius = (
-            part.to(device) for part in (self.grids, self.rim, self.start_radius)
+        self.grids, self.rim, self.start_radius, self.lane = (
+            part.to(device) for part in (self.grids, self.rim, self.start_radius, self.lane)
         )
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:

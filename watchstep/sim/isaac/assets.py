@@ -99,7 +99,7 @@ def g1_cfg(robot: RobotConfig | None = None) -> ArticulationCfg:
                 stiffness=by_joint(motors.stiffness),
                 damping=by_joint(motors.damping),
                 armature=by_joint(g1.ARMATURE),
-                joint_effort_limit=by_joint(g1.TORQUE_LIMITS),
+                joint_effort_limit=by_joint(g1.torque_limits(robot)),
             )
         },
     )

@@ -46,7 +46,7 @@ class IsaacPhysics(Physics):
         robot.set_coms_index(coms=centres, body_ids=self.torso)
         gains = torch.nn.functional.pad(variation.gain_scale, (0, g1.JOINTS - g1.LEG_JOINTS), value=1.0)
         stiffness, damping = (
-            (gains * motor_constants(self.task.config.robot.motors, gains.device)[:2])[..., self.motor]
+            (gains * motor_constants(self.task.config.robot, gains.device)[:2])[..., self.motor]
             .transpose(0, 1)
             .contiguous()
         )

@@ -21,23 +21,32 @@ class MujocoEnv(Env):
     def __init__(self, task: Task, threads: int = 1) -> None:
         physics = MujocoPhysics(task.config.robot, task.terrain.tiles.tiles, task.events.variation, threads)
         super().__init__(task, physics)
+        methods = (self.act, task.terminate, task.reward, task.reset, task.restore, task.observe)
+        self.phases = {method.__name__: task.replayed(method) for method in methods}
+
+    def act(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The joint targets, the pushes and the force on the torso."""
+        task = self.task
+        return task.act(actions), task.events.push(), task.events.torso_force(task.terrain.mean_level())
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        task, events = self.task, self.task.events
-        targets = task.act(actions)
-        self.physics.push(events.push())
-        force = events.torso_force(task.terrain.mean_level())
-        self.physics.step(targets, events.delay, task.terrain.tile, task.env.feet_pos_w, force)
-        return task.terminate(self.physics.read())
+        task, (targets, push, force) = self.task, self.phases["act"](actions)
+        self.physics.push(push)
+        self.physics.step(targets, task.events.delay, task.terrain.tile, task.env.feet_pos_w, force)
+        return self.phases["terminate"](self.physics.read())
+
+    def observe(self, moved: bool = True) -> TensorDict:
+        return super().observe() if moved else self._keep(self.phases["observe"]())
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         fell, timed_out = self.advance(actions)
         task, done = self.task, fell | timed_out
-        reward, report = task.reward() if task.critic else (torch.zeros(self.num_envs), {})
+        reward, report = self.phases["reward"]() if task.critic else (torch.zeros(self.num_envs), {})
         if done.any():
-            self.physics.place(done, task.reset(done))
-            task.restore(self.physics.read())
+            self.physics.place(done, self.phases["reset"](done))
+            self.phases["restore"](self.physics.read())
         return self.observe(moved=False), reward, done, {"time_outs": timed_out, "report": report}
 
     def close(self) -> None:
+        self.phases.clear()
         self.physics.close()
