@@ -143,6 +143,7 @@ class RewardConfig(Settings):
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
     enough_clearance: Annotated[float, Within(0.01, 1)] = 0.05  # metres, for the term `clearance`
+    early_share: Share = 1.0  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # of the sum, so that falling never beats carrying on. Fall penalties come on top
 

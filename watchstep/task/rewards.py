@@ -20,6 +20,8 @@ from watchstep.task.state import EnvState
 Term = Callable[[EnvState], Tensor]
 FALL_PENALTIES = ("termination", "fall_cost")
 """These are added after `rewards.floor_at_zero`, which would take them away."""
+GENTLE_GAIT = ("action_acc", "near_stop", "power", "landing", "high_step")
+"""These start at `rewards.early_share` of their weights: in full, they keep a beginner from trying a step."""
 
 
 def reward_term(function: Term) -> Term:

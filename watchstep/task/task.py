@@ -95,6 +95,8 @@ class Task(Buffers):
         self.terminations = self._checked(TERMINATIONS, names)
         self.rewards = self._checked(REWARDS, sorted(weights, key=lambda name: name in rewards.FALL_PENALTIES))
         self.weights = self.tick.new_tensor([weights[name] for name in self.rewards])[:, None]
+        late = [(name in rewards.GENTLE_GAIT) * (1 - config.rewards.early_share) for name in self.rewards]
+        self.late_weights = self.weights * self.tick.new_tensor(late)[:, None] * bool(config.ppo.settle_by)
         self.floored = sum(name not in rewards.FALL_PENALTIES for name in weights) * config.rewards.floor_at_zero
         self.critic = CriticObserver(config, self.env).to(device) if training else None
         remembered = observer.history_size + (self.critic.terms.history_size if self.critic else 0)
@@ -157,7 +159,8 @@ class Task(Buffers):
 
     def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
-        terms = torch.stack([term(self.env).float() for term in self.rewards.values()]) * self.weights
+        weights = self.weights - self.late_weights * (1 - self.annealing)
+        terms = torch.stack([term(self.env).float() for term in self.rewards.values()]) * weights
         total = terms[: self.floored].sum(0).clamp(min=0) + terms[self.floored :].sum(0)
         report = {"reward_terms": terms.mean(1), "fell": self.env.terminated, "exploded": self.exploded}
         return total * STEP_DT, report | {"episode_steps": self.episode_steps.clone()}
