@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import watchstep
-from watchstep.cli.parser import RUN_HELP, Parser, pairs
+from watchstep.cli.parser import FIGURE_SUFFIXES, RUN_HELP, Parser, pairs
 from watchstep.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
@@ -24,9 +25,16 @@ def add_commands(root: Parser) -> None:
     train.add_argument("--seed", metavar="N")
     train.add_argument("--resume", action="store_true", help="continue the run in DIR, with its own settings")
 
-    evaluate = root.command("evaluate", _evaluate, "Score a run on a benchmark.")
-    evaluate.add_argument("run", metavar="RUN", help=RUN_HELP)
-    evaluate.add_argument("--suite", default="locomotion", help="locomotion (the default), corridor or footholds")
+    evaluate = root.command("evaluate", _evaluate, "Score a run or an exported policy on a benchmark.")
+    evaluate.add_argument("run", metavar="RUN", help=f"{RUN_HELP}; for the last three suites, also a policy.onnx")
+    suites = "locomotion (the default), corridor or footholds; obstacles, margins or gait"
+    evaluate.add_argument("--suite", default="locomotion", help=suites)
+    evaluate.add_argument("--map", default="true", help="true (the default) or blank; for the last three, also camera")
+    evaluate.add_argument("--only", nargs="+", default=[], metavar="NAME", help="some obstacles or margins, as gap_55")
+    evaluate.add_argument("--mjcf", metavar="FILE", help="for the last three: another model of the 29-joint G1")
+    evaluate.add_argument(
+        "--figure", metavar="FILE", help="of the last three; default: outputs/<RUN>_<suite>_<map>.png"
+    )
     evaluate.add_argument("--seed", default=0, metavar="N", help="of the terrain, the starts and the commands")
     evaluate.add_argument("--threads", default=0, metavar="N")
     evaluate.add_argument("--out", metavar="FILE", help="the CSV of episodes; default: in RUN/evaluation")
@@ -66,7 +74,9 @@ def add_commands(root: Parser) -> None:
         parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
         parser.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
     for parser in (evaluate, sweep):
-        parser.add_argument("--episodes", metavar="N", help="per terrain, or `paper` for the paper's count")
+        parser.add_argument(
+            "--episodes", metavar="N", help="per terrain, obstacle or value; or `paper` for the paper's count"
+        )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -125,25 +135,43 @@ def _train(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     config = watchstep.Config().override(_changes(args))
     own = watchstep.HeightMap.from_config(config.terrain) if config.terrain.file else None
-    out = _episodes_file(args.out) if args.out else None
+    out, suite = _episodes_file(args.out) if args.out else None, args.suite.strip().lower()
+    if args.figure and Path(args.figure).suffix.lower() not in FIGURE_SUFFIXES:
+        raise InputError(f"--figure must end in .png, .pdf or .svg; got {args.figure}.")
 
     from watchstep.evaluation.episodes import episodes_path, save_episodes
-    from watchstep.evaluation.suites import episode_count
+    from watchstep.evaluation.suites import SUITES, episode_count
+    from watchstep.evaluation.walks import is_export
     from watchstep.learning.runs import PRETRAINED
     from watchstep.settings import flatten
     from watchstep.tables import write_table
 
-    run, suite = watchstep.load(args.run), args.suite.lower()
-    count = episode_count(suite, args.episodes)
+    if args.figure and suite in SUITES:
+        raise InputError("--figure is for the suites obstacles, margins and gait.")
+    run, kind = args.run if is_export(args.run) else watchstep.load(args.run), args.map.strip().lower()
+    options = {"seed": config.seed, "terrain": own, "threads": args.threads, "sim": config.sim, "mjcf": args.mjcf}
     scores = watchstep.evaluate(
-        run, suite, count, seed=config.seed, terrain=own, threads=args.threads, progress=not args.json, sim=config.sim
+        run, suite, args.episodes, progress=not args.json, map=kind, only=",".join(args.only), **options
     )
     print(json.dumps(scores) if args.json else "\n".join(f"{key:<24}{value}" for key, value in flatten(scores)))
     if out:
         print(f"Episodes: {write_table(scores.episodes, out)}", file=sys.stderr)
-    elif not run.folder.samefile(PRETRAINED):
-        path = episodes_path(run, suite, count, config.seed, own, config.sim)
+    elif suite in SUITES and kind == "true" and not run.folder.samefile(PRETRAINED):
+        path = episodes_path(run, suite, episode_count(suite, args.episodes), config.seed, own, config.sim)
         print(f"Episodes: {save_episodes(scores.episodes, path)}", file=sys.stderr)
+    if suite not in SUITES:
+        source = Path(args.run).resolve()
+        name = source.parent.name if source.name == "policy.onnx" else source.stem
+        _draw(suite, scores, Path(args.figure or f"outputs/{name}_{suite}_{kind}.png").expanduser())
+
+
+def _draw(suite: str, scores: Any, path: Path) -> None:
+    from watchstep import viz
+    from watchstep.files import write_output
+
+    viz.use_style()
+    viz.suite_plot(suite, scores).savefig(content := io.BytesIO(), format=path.suffix[1:].lower())
+    print(f"Figure: {write_output(path, content.getvalue())}", file=sys.stderr)
 
 
 def _episodes_file(out: str) -> Path:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from watchstep.errors import InputError, unknown
 
 RUN_HELP = "a run folder, or the word pretrained"
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 class Parser(argparse.ArgumentParser):

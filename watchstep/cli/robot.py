@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import watchstep
-from watchstep.cli.parser import RUN_HELP, Parser
+from watchstep.cli.parser import FIGURE_SUFFIXES, RUN_HELP, Parser
 from watchstep.errors import InputError, unknown
 
 FRAMES = ("pelvis", "torso", "mid360")
@@ -54,7 +54,7 @@ def _export(args: argparse.Namespace) -> None:
 def _map(args: argparse.Namespace) -> None:
     from watchstep.deploy.bags import read_maps
 
-    if args.out and Path(args.out).suffix.lower() not in (".png", ".pdf", ".svg"):
+    if args.out and Path(args.out).suffix.lower() not in FIGURE_SUFFIXES:
         raise InputError(f"--out must end in .png, .pdf or .svg; got {args.out}.")
     (ground,) = read_maps(args.file, args.topic, args.layer, last=True)
     if args.at:

@@ -17,6 +17,19 @@ CORRIDOR_START, CORRIDOR_LENGTH = PLATFORM / 2, 4.0
 NAMED_TERRAINS = ("stones", "gaps", "pallets")
 
 
+class Scores(dict[str, Any]):
+    """A suite's summary, as `watchstep evaluate --json` prints it. `episodes` holds the rows behind it."""
+
+    episodes: pd.DataFrame
+    trace: pd.DataFrame  # of the gait suite only: each physics step of its first walk
+
+    @classmethod
+    def of(cls, summary: dict[str, Any], episodes: pd.DataFrame) -> Scores:
+        scores = cls(summary)
+        scores.episodes = episodes
+        return scores
+
+
 def score_locomotion(
     xy: np.ndarray, yaw: np.ndarray, command: np.ndarray, fell_at: np.ndarray, seconds: float
 ) -> pd.DataFrame:

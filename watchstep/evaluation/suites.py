@@ -1,4 +1,4 @@
-"""`evaluate`: the locomotion, corridor and foothold suites.
+"""`evaluate`: the locomotion, corridor and foothold suites, and the way to those of walks.py.
 
 Episodes run in rounds, each on newly drawn terrain, so memory does not grow with their number, and the first n
 episodes have the same ground, start and command however many follow.
@@ -6,7 +6,7 @@ episodes have the same ground, start and command however many follow.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,17 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from watchstep.config import Config, Count, Seed, Sim, Threads
+from watchstep.deploy import OnnxPolicy
 from watchstep.errors import InputError, unknown
 from watchstep.evaluation import scoring
 from watchstep.evaluation.footholds import prediction_errors
+from watchstep.evaluation.scoring import Scores
 from watchstep.evaluation.trials import Trials, run_trials
+from watchstep.evaluation.walks import WALK_SUITES, evaluate_walks, is_export
 from watchstep.learning.runs import Run, load
 from watchstep.settings import convert
 from watchstep.sim import require_sim
+from watchstep.sim.mujoco.playback import CallablePolicy, MapKind
 from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import benchmarks
 from watchstep.terrain.catalog import has_met_unseen, make_tile, tile_rng
@@ -116,12 +120,6 @@ SUITES = {
 }
 
 
-class Scores(dict[str, Any]):
-    """A suite's summary, as `watchstep evaluate --json` prints it. `episodes` holds the rows behind it."""
-
-    episodes: pd.DataFrame
-
-
 def episode_count(suite: str, episodes: int | str | None) -> int:
     """Resolve a number of episodes per terrain, None for the default, or the word `paper`."""
     if suite not in SUITES:
@@ -143,7 +141,7 @@ def summarise(suite: str, rows: pd.DataFrame, config: Config) -> dict[str, Any]:
 
 
 def evaluate(
-    run: str | Path | Run = "pretrained",
+    run: str | Path | Run | OnnxPolicy | CallablePolicy = "pretrained",
     suite: str = "locomotion",
     episodes: int | str | None = None,
     *,
@@ -153,13 +151,17 @@ def evaluate(
     threads: int = 0,
     progress: bool = False,
     sim: str = "mujoco",
+    map: str = "true",
+    only: str | Sequence[str] = (),
+    mjcf: str | Path | None = None,
 ) -> Scores:
     """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
 
     Args:
-        run: whose policy to test.
-        suite: `locomotion`, `corridor` or `footholds`.
-        episodes: how many per terrain, or "paper" for the paper's count.
+        run: whose policy to test. The last three suites also take an exported policy, or any callable
+            `policy(readings, pose, ground, command) -> 29 joint targets`: see docs/benchmarks.md.
+        suite: `locomotion`, `corridor` or `footholds`; `obstacles`, `margins` or `gait`.
+        episodes: how many per terrain, or "paper" for the paper's count; in the last three suites, how many tries.
         seed: for the terrain, the starts and the commands. Runs given the same seed face the same episodes.
         terrain: your own heights, or a name from `TERRAINS`, in place of the 13 of the locomotion and foothold suites.
             Robots start near its middle.
@@ -167,11 +169,29 @@ def evaluate(
         threads: 0 for every core.
         progress: whether to show a progress bar.
         sim: the simulator, `mujoco` or `isaac`, whichever the run was trained on.
+        map: `true`; `blank`, which reads as level ground at the lower foot; or, in the last three suites, `camera`.
+        only: some of the obstacles or margins, by name. An obstacle may have any size, as in `gap_45`.
+        mjcf: in the last three suites, another model of the 29-joint G1.
     """
     suite = str(suite).strip().lower()
-    count, seed = episode_count(suite, episodes), convert("seed", seed, Seed)
-    threads, chosen, run = convert("threads", threads, Threads), SUITES[suite], load(run)
-    require_sim(sim := convert("sim", sim, Sim))
+    if suite not in SUITES and suite not in WALK_SUITES:
+        raise unknown("suite", suite, [*SUITES, *WALK_SUITES])
+    seed, threads, sim = convert("seed", seed, Seed), convert("threads", threads, Threads), convert("sim", sim, Sim)
+    kind, names = convert("map", map, MapKind), convert("only", only, tuple[str, ...]) if only else ()
+    if names and suite not in ("obstacles", "margins"):
+        raise InputError(f"`only` chooses among the obstacles or the margins; the {suite} suite runs whole.")
+    if suite in WALK_SUITES:
+        if terrain or sim != "mujoco":
+            raise InputError(f"The {suite} suite runs on its own terrain, in MuJoCo. Leave terrain and sim out.")
+        tries = WALK_SUITES[suite].tries if episodes is None else convert("episodes", episodes, Count)
+        return evaluate_walks(run, suite, tries, seed, names, kind, mjcf, threads, progress)
+    if not isinstance(run, str | Path | Run) or is_export(run) or kind == "camera" or mjcf:
+        raise InputError(
+            f"The {suite} suite takes a run. An export, a callable, the camera's map and another MJCF are for the "
+            "suites obstacles, margins and gait."
+        )
+    count, chosen, run = episode_count(suite, episodes), SUITES[suite], load(run)
+    require_sim(sim)
     if terrain and suite == "corridor":
         raise InputError("A terrain of your own works with the locomotion and footholds suites, not with corridor.")
     if suite == "footholds" and not predicts_footholds(run):
@@ -182,9 +202,7 @@ def evaluate(
         rows = chosen.play(Round(run, min(size, count - done), draw, threads, _own(terrain, difficulty, draw), sim))
         rounds.append(rows.assign(episode=rows.episode + done))
     table = pd.concat(rounds, ignore_index=True)
-    scores = Scores(summarise(suite, table, run.config))
-    scores.episodes = table
-    return scores
+    return Scores.of(summarise(suite, table, run.config), table)
 
 
 def _own(terrain: HeightMap | str | None, difficulty: float, seed: int) -> dict[str, Tile]:

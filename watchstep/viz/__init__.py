@@ -8,6 +8,7 @@ from watchstep.viz.movie import save_gif
 from watchstep.viz.results import regression_line, score_plot, score_table
 from watchstep.viz.scene import draw_scene
 from watchstep.viz.style import PREDICTED, STEP_COLOURS, figure_folder, method_palette, save, use_style
+from watchstep.viz.suites import suite_plot
 from watchstep.viz.view3d import View3D
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "save_gif",
     "score_plot",
     "score_table",
+    "suite_plot",
     "training_curves",
     "use_style",
 ]
