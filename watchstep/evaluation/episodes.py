@@ -16,11 +16,14 @@ from watchstep.tables import read_table, table_bytes
 from watchstep.terrain.height_map import HeightMap
 
 BENCHMARK_TERRAINS = 13
+PROTOCOL = 2
+"""Of the benchmarks. Files that name none are of 1, which had course holding and easier terrain."""
 LABELS = ["terrain", "group", "episode"]
 """The columns that every suite's rows have."""
 NAME = re.compile(
     r"(?P<suite>\w+?)_(?P<steps>\d+)steps(_weights(?P<weights>[0-9a-f]{8}))?_(?P<episodes>\d+)episodes"
-    r"_seed(?P<seed>\d+)(?P<terrain>_terrain[0-9a-f]{8})?(_(?P<sim>isaac))?\.csv"
+    r"_seed(?P<seed>\d+)(?P<terrain>_terrain[0-9a-f]{8})?(_(?P<sim>isaac))?"
+    r"(_protocol(?P<protocol>\d+))?\.csv"
 )
 
 
@@ -55,7 +58,7 @@ def episodes_path(
         name += f"_terrain{zlib.crc32(terrain.heights.tobytes() + repr(terrain.cell_size).encode()):08x}"
     if sim != "mujoco":
         name += f"_{sim}"
-    return run.folder / "evaluation" / f"{name}.csv"
+    return run.folder / "evaluation" / f"{name}_protocol{PROTOCOL}.csv"
 
 
 def save_episodes(rows: pd.DataFrame, path: Path) -> Path:
@@ -63,11 +66,12 @@ def save_episodes(rows: pd.DataFrame, path: Path) -> Path:
     return write_output(path, table_bytes(rows), root=path.parents[1])
 
 
-def saved_episodes(run: RunInfo) -> list[SavedEpisodes]:
-    """The evaluations of the run's present weights, and of the earlier points of its training."""
+def saved_episodes(run: RunInfo, protocol: int = PROTOCOL) -> list[SavedEpisodes]:
+    """The evaluations of the run's present weights, and of the earlier points of its training, by one protocol."""
     found = [
         SavedEpisodes(path, m["suite"], int(m["steps"]), int(m["episodes"]), m["sim"] or "mujoco", m["weights"])
         for path, m in _named(run.folder)
+        if int(m["protocol"] or 1) == protocol
         if m["seed"] == "0" and not m["terrain"] and int(m["steps"]) <= run.env_steps
     ]
     present = {saved.weights_checksum for saved in found if saved.env_steps == run.env_steps}

@@ -14,8 +14,8 @@ import pandas as pd
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.evaluation import suites
-from watchstep.evaluation.episodes import SavedEpisodes, saved_episodes
-from watchstep.evaluation.variants import SCORED_ON, SOURCE, settings_row
+from watchstep.evaluation.episodes import PROTOCOL, SavedEpisodes, saved_episodes
+from watchstep.evaluation.variants import SCORED_BY, SCORED_ON, SOURCE, settings_row
 from watchstep.files import is_users
 from watchstep.learning import runs
 from watchstep.settings import flatten
@@ -69,9 +69,13 @@ class Record:
         self.config = self.run.config if self.run else config
         self.finished = self.run is not None and self.run.env_steps >= (config or self.run.config).steps
         self.error = self._noted_error() or self.error
-        self.evaluations = saved_episodes(self.run) if self.run else []
+        by_protocol = {number: saved_episodes(self.run, number) for number in (1, PROTOCOL) if self.run}
+        protocol = max(filter(by_protocol.__getitem__, by_protocol), default=0)
+        self.evaluations = by_protocol.get(protocol, [])
         if self.config:
             self.settings = settings_row(self.config) | {"steps": self._steps(config or self.config)}
+            if protocol:
+                self.settings[SCORED_BY] = protocol
             sims = {saved.sim for saved in self.evaluations}
             if sims and self.config.sim not in sims:
                 self.settings[SCORED_ON] = sims.pop()
@@ -106,7 +110,7 @@ class Record:
         if scores.get("weights") == f"crc {self.run.weights_checksum}":
             return True
         if SOURCE not in settings:
-            shared = (settings.keys() & self.settings.keys()) - {"steps", SCORED_ON}
+            shared = (settings.keys() & self.settings.keys()) - {"steps", SCORED_ON, SCORED_BY}
             return steps <= self.run.env_steps and all(settings[key] == self.settings[key] for key in shared)
         points = [*zip(self.metrics.env_steps, self.metrics.terrain_level, strict=True)]
         points.append((self.run.env_steps, self.run.terrain_level))

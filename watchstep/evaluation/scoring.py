@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 
 from watchstep.config import STEP_DT
-from watchstep.frames import rotate
-from watchstep.terrain.shapes import PLATFORM
+from watchstep.terrain.benchmarks import CORRIDOR_LENGTH
 
 MIN_SPEED = 0.1
 GRACE_S = 3.0
-CORRIDOR_START, CORRIDOR_LENGTH = PLATFORM / 2, 4.0
 NAMED_TERRAINS = ("stones", "gaps", "pallets")
 
 
@@ -30,25 +28,21 @@ class Scores(dict[str, Any]):
         return scores
 
 
-def score_locomotion(
-    xy: np.ndarray, yaw: np.ndarray, command: np.ndarray, fell_at: np.ndarray, seconds: float
-) -> pd.DataFrame:
-    """Score paths `xy` [T, N, 2], one frame per control step, of episodes meant to last `seconds`.
+def score_locomotion(xy_b: np.ndarray, command: np.ndarray, fell_at: np.ndarray, seconds: float) -> pd.DataFrame:
+    """Score episodes meant to last `seconds`, from the integral `xy_b` [T, N, 2] of their velocity in the base frame.
 
-    success = distance along the command / (commanded speed x seconds), within 0 to 1. The command's direction
-    is fixed by the starting `yaw`, so drifting off it costs. Nothing after a fall counts.
+    success = distance along the command / (commanded speed x seconds), within 0 to 1. Nothing after a fall counts.
     """
     speed = np.hypot(command[:, 0], command[:, 1])
-    direction = np.stack(rotate(command[:, 0], command[:, 1], np.cos(yaw), np.sin(yaw)), axis=1)
-    distance = ((_until_fall(xy, fell_at)[-1] - xy[0]) * direction).sum(axis=1) / np.maximum(speed, 1e-9)
+    distance = ((_until_fall(xy_b, fell_at)[-1] - xy_b[0]) * command[:, :2]).sum(axis=1) / np.maximum(speed, 1e-9)
     success = np.clip(distance / np.maximum(speed * seconds, 1e-9), 0, 1)
     rows = {"vx": command[:, 0], "vy": command[:, 1], "speed": speed, "distance": distance, "success": success}
     return pd.DataFrame(rows | {"fell": ~np.isnan(fell_at), "fell_at": fell_at})
 
 
 def score_corridor(xy: np.ndarray, command: np.ndarray, fell_at: np.ndarray) -> pd.DataFrame:
-    """success = the share of the 4 m beyond the platform that the base crossed before any fall."""
-    distance = _until_fall(xy, fell_at)[..., 0].max(axis=0) - CORRIDOR_START
+    """success = the share of the 4 m from the start that the base crossed before any fall."""
+    distance = _until_fall(xy, fell_at)[..., 0].max(axis=0)
     reached = distance >= CORRIDOR_LENGTH
     rows = {"speed": command[:, 0], "distance": distance, "success": np.clip(distance / CORRIDOR_LENGTH, 0, 1)}
     return pd.DataFrame(rows | {"reached": reached, "fell": ~np.isnan(fell_at) & ~reached, "fell_at": fell_at})

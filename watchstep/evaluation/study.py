@@ -16,7 +16,7 @@ from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.evaluation.records import CURVE_POINTS, CURVES, Record, runs_in
 from watchstep.evaluation.suites import SUITES
-from watchstep.evaluation.variants import SOURCE, cell, setting_columns, variants, varying
+from watchstep.evaluation.variants import SCORED_BY, SOURCE, cell, setting_columns, variants, varying
 from watchstep.files import bundled, is_users
 from watchstep.learning import runs
 from watchstep.perception.views import METHODS
@@ -92,6 +92,8 @@ class Study:
                 except InputError as error:
                     logger.warning("%s It is left out.", error)
         known = tables["settings"].drop_duplicates("run")
+        if SCORED_BY not in known:  # saved before protocols were numbered
+            known = known.assign(**{SCORED_BY: 1})
         unrecorded = scores[~scores.run.isin(known.run)].drop_duplicates("run")
         steps = unrecorded.reindex(columns=["env_steps"]).env_steps.where(unrecorded.status != "crashed")
         source = "/".join(folder.resolve().parts[-2:])

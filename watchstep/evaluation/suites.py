@@ -24,6 +24,7 @@ from watchstep.evaluation.scoring import Scores
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.evaluation.walks import WALK_SUITES, evaluate_walks, is_export
 from watchstep.learning.runs import Run, load
+from watchstep.robot import g1
 from watchstep.settings import convert
 from watchstep.sim import require_sim
 from watchstep.sim.mujoco.playback import CallablePolicy, MapKind
@@ -34,6 +35,8 @@ from watchstep.terrain.height_map import HeightMap
 from watchstep.terrain.tile import MARGIN, Tile
 
 LOCOMOTION_S, CORRIDOR_S = 10.0, 12.0
+LINK_MASS, TORSO_COM = 0.2, 0.05
+"""How far the robots differ, either way: a share of each link's mass, and metres along each axis."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,23 @@ class Round:
     threads: int
     own: dict[str, Tile]  # in place of the suite's terrains
     sim: str
+    blank: bool
 
     def draw(self, name: str, terrains: int, low: list[float], high: list[float]) -> np.ndarray:
         """Uniform numbers, a row per robot in the order of `TileAssignment.of`."""
         return tile_rng(name, self.seed).uniform(low, high, (self.episodes * terrains, len(low)))
 
-    def trials(self, tiles: Mapping[str, Tile], *settings: Any) -> Trials:
-        return Trials(
-            TileAssignment.of({name: [tile] for name, tile in tiles.items()}, self.episodes * len(tiles)), *settings
-        )
+    def trials(
+        self, suite: str, tiles: Mapping[str, Tile], low: list[float], high: list[float], seconds: float, mass: float
+    ) -> Trials:
+        """Starts and commands between `low` and `high`, on robots whose links' masses vary by the share `mass`."""
+        drawn, links = self.draw(suite, len(tiles), low, high), len(g1.LINKS)
+        variation = {
+            "mass_scale": self.draw("masses", len(tiles), [1 - mass] * links, [1 + mass] * links),
+            "torso_com": self.draw("torso", len(tiles), [-TORSO_COM] * 3, [TORSO_COM] * 3),
+        }
+        terrain = TileAssignment.of({name: [tile] for name, tile in tiles.items()}, len(drawn))
+        return Trials(terrain, drawn[:, :3], drawn[:, 3:], seconds, variation=variation, blank=self.blank)
 
     def locomotion_trials(self) -> tuple[Trials, pd.DataFrame]:
         if self.own:
@@ -60,8 +71,8 @@ class Round:
         else:
             groups = benchmarks.group_of(benchmarks.LOCOMOTION)
             tiles = {name: benchmarks.locomotion_tile(name, self.seed) for name in groups}
-        drawn = self.draw("locomotion", len(tiles), [-1.5, -1.5, -np.pi, -1, -0.5, 0], [1.5, 1.5, np.pi, 1, 0.5, 0])
-        trials = self.trials(tiles, drawn[:, :3], drawn[:, 3:], LOCOMOTION_S)
+        low, high = [-1.5, -1.5, -np.pi, -1, -0.5, 0], [1.5, 1.5, np.pi, 1, 0.5, 0]
+        trials = self.trials("locomotion", tiles, low, high, LOCOMOTION_S, LINK_MASS)
         labels = pd.DataFrame({"terrain": trials.terrain.names})
         return trials, labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
 
@@ -69,20 +80,15 @@ class Round:
 def _locomotion(this: Round) -> pd.DataFrame:
     trials, labels = this.locomotion_trials()
     motion = run_trials(this.run, trials, this.threads, sim=this.sim)
-    return labels.join(
-        scoring.score_locomotion(motion.xy, trials.start[:, 2], trials.command, motion.fell_at, LOCOMOTION_S)
-    )
+    return labels.join(scoring.score_locomotion(motion.xy_b, trials.command, motion.fell_at, LOCOMOTION_S))
 
 
 def _corridor(this: Round) -> pd.DataFrame:
     groups = benchmarks.group_of(benchmarks.FLOORS)
     pairs = [(floor, wall) for floor in groups for wall in benchmarks.WALLS]
     tiles = {f"{floor}/{wall}": benchmarks.corridor_tile(floor, wall, this.seed) for floor, wall in pairs}
-    drawn = this.draw("corridor", len(tiles), [0.0, -0.1, 0, 0.5, 0, 0], [0.5, 0.1, 0, 1.0, 0, 0])
-    trials = this.trials(
-        tiles, drawn[:, :3], drawn[:, 3:], CORRIDOR_S, scoring.CORRIDOR_START + scoring.CORRIDOR_LENGTH
-    )
-    motion = run_trials(this.run, trials, this.threads, sim=this.sim)
+    trials = this.trials("corridor", tiles, [0, 0, 0, 0.5, 0, 0], [0, 0, 0, 1.0, 0, 0], CORRIDOR_S, mass=0)
+    motion = run_trials(this.run, trials._replace(finish_x=benchmarks.CORRIDOR_LENGTH), this.threads, sim=this.sim)
     labels = pd.DataFrame(pairs * this.episodes, columns=["terrain", "wall"])
     labels = labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
     return labels.join(scoring.score_corridor(motion.xy, trials.command, motion.fell_at))
@@ -199,7 +205,8 @@ def evaluate(
     rounds, size = [], chosen.per_round * (10 if terrain else 1)
     for done in tqdm(range(0, count, size), desc=suite, unit="round", disable=not progress):
         draw = (seed << 20) + done // size
-        rows = chosen.play(Round(run, min(size, count - done), draw, threads, _own(terrain, difficulty, draw), sim))
+        own = _own(terrain, difficulty, draw)
+        rows = chosen.play(Round(run, min(size, count - done), draw, threads, own, sim, kind == "blank"))
         rounds.append(rows.assign(episode=rows.episode + done))
     table = pd.concat(rounds, ignore_index=True)
     return Scores.of(summarise(suite, table, run.config), table)

@@ -17,6 +17,8 @@ SOURCE = "tables_from"
 """In place of the settings, for a run known only from tables that recorded none: their folder."""
 SCORED_ON = "scored_on"
 """The simulator of a run's scores, where it is not the one that it was trained on."""
+SCORED_BY = "protocol"
+"""The benchmarks' protocol that a run's scores follow, if it has any."""
 
 
 def settings_row(config: Config) -> dict[str, Any]:
@@ -38,10 +40,11 @@ def cell(value: Any) -> Any:
 
 def varying(settings: pd.DataFrame) -> pd.DataFrame:
     """Of a table with a row of settings for each run, the columns in which the runs differ."""
-    table = settings.reindex(columns=list(dict.fromkeys([*settings, SOURCE]))).astype(object)
+    table = settings.reindex(columns=list(dict.fromkeys([*settings, SOURCE, SCORED_BY]))).astype(object)
     recorded = table[SOURCE].isna() & table.steps.notna()
     for key in table.filter(regex=r"^rewards\."):  # a user's term weighs nothing in the runs that lack it
         table.loc[recorded & table[key].isna(), key] = 0
+    table.loc[recorded & table[SCORED_BY].isna(), SCORED_BY] = table[SCORED_BY].dropna().max()  # not scored yet
     differs = (table.nunique() > 1) | (table[recorded].nunique(dropna=False) > 1)
     differs[SOURCE] = table[SOURCE].nunique(dropna=False) > 1
     return table.loc[:, differs].infer_objects()
@@ -54,7 +57,7 @@ def setting_columns(table: pd.DataFrame) -> list[str]:
 
 @functools.cache
 def _sections() -> set[str]:
-    return {key.partition(".")[0] for key in settings_row(Config())} | {SOURCE, SCORED_ON}
+    return {key.partition(".")[0] for key in settings_row(Config())} | {SOURCE, SCORED_ON, SCORED_BY}
 
 
 def labels(table: pd.DataFrame) -> pd.Series:

@@ -10,21 +10,45 @@ from numpy.random import Generator
 
 from watchstep.terrain import shapes
 from watchstep.terrain.catalog import UNSEEN, tile_rng
-from watchstep.terrain.tile import MARGIN, Tile, box
+from watchstep.terrain.tile import MARGIN, RASTER, THICKNESS, Tile, box, half_extents
 
 Build = Callable[[float, Generator], Tile]
-LOCOMOTION_SIZE, CORRIDOR_SIZE, CORRIDOR_WIDTH = 30.0, 12.0, 1.3
-PIT_DEPTH = 2.0
+Range = tuple[float, float]
+LOCOMOTION_SIZE, CORRIDOR_SIZE, CORRIDOR_WIDTH = 30.0, 8.0, 1.3
+CORRIDOR_START, CORRIDOR_LENGTH = 0.5, 4.0
+"""The x at which a corridor's level platform ends, and that at which the corridor is crossed."""
+PIT_DEPTH, SHALLOW_PIT_DEPTH = 2.0, 1.0
 
 
 def _unseen(name: str) -> Build:
     return lambda extent, rng: UNSEEN[name].build(extent, 0.5, rng)
 
 
+def _pyramid(extent: float, rise: float) -> Tile:
+    """Nine square steps, the last of them 3 m from the middle, and level ground beyond."""
+    edges = np.append(np.linspace(0.8, 3.0, 9), extent / 2)
+    steps = [shapes.ring(*edges[k : k + 2], rise * (k + 1), rise * (k + 1) - THICKNESS) for k in range(9)]
+    return Tile(extent, np.concatenate([shapes.slab(2 * edges[0]), *steps]))
+
+
+def _pallets(extent: float, rng: Generator) -> Tile:
+    """Rows of plots 5 cm apart. Each holds a slightly smaller pallet, turned and shifted as far as the plot allows."""
+    gap, platform, count = 0.05, 1.5, int(extent / 0.3)
+    plot = np.stack(np.broadcast_arrays(rng.uniform(0.25, 0.375, (count, count)), rng.uniform(0.25, 0.375, (count, 1))))
+    centre = np.stack([(plot[0] + gap).cumsum(1), (plot[1] + gap).cumsum(0)]) - plot / 2 - gap - extent / 2
+    kept = (abs(centre) - plot / 2 > platform / 2 + gap).any(0) & (abs(centre) < extent / 2).all(0)
+    plot, centre = plot[:, kept], centre[:, kept]
+    size = plot * rng.uniform(0.85, 1, plot.shape[1])
+    room = (np.arcsin(np.minimum(plot / np.hypot(*size), 1)) - np.arctan2(size, size[::-1])).min(0)
+    pallets = box(*centre, *size, rng.uniform(-0.05, 0.05, len(room)), 0, rng.uniform(-room, room))
+    pallets[:, :2] += rng.uniform(-1, 1, (len(room), 2)) * (plot.T / 2 - half_extents(pallets))
+    return shapes.over_holes(extent, np.concatenate([shapes.slab(platform), pallets]), SHALLOW_PIT_DEPTH)
+
+
 LOCOMOTION: dict[str, dict[str, Build]] = {
     "train": {
-        "stairs_up": lambda extent, rng: shapes.stairs(extent, +0.175, 0.275),
-        "stairs_down": lambda extent, rng: shapes.stairs(extent, -0.175, 0.275),
+        "stairs_up": lambda extent, rng: _pyramid(extent, +0.175),
+        "stairs_down": lambda extent, rng: _pyramid(extent, -0.175),
         "boxes": lambda extent, rng: shapes.boxes(extent, rng, 0.125),
         "rough": lambda extent, rng: shapes.noise(extent, rng, 0.02, 0.10),
         "slope_up": lambda extent, rng: shapes.slope(extent, +0.055),
@@ -32,26 +56,96 @@ LOCOMOTION: dict[str, dict[str, Build]] = {
         "stones": lambda extent, rng: shapes.stones(extent, rng, 0.4, 0.1, 0.0, PIT_DEPTH),
         "flat": lambda extent, rng: shapes.flat(extent),
     },
-    "ood": {name: _unseen(name) for name in UNSEEN},
+    "ood": {name: _unseen(name) for name in UNSEEN} | {"pallets": _pallets},
 }
+
+
+def _spans(rng: Generator, start: float, length: Range, gap: Range = (0, 0)) -> tuple[np.ndarray, np.ndarray]:
+    """The middles and lengths of stretches laid one after another from `start`, to well past a corridor's end."""
+    lengths, gaps = (rng.uniform(*limits, int(CORRIDOR_SIZE / (length[0] + gap[0]))) for limits in (length, gap))
+    return start + (lengths + gaps).cumsum() - gaps - lengths / 2, lengths
+
+
+def _platform(extent: float) -> np.ndarray:
+    return shapes.crop(shapes.slab(extent), (-np.inf, -np.inf), (CORRIDOR_START, np.inf))
+
+
+def _sparse(extent: float, ground: np.ndarray, depth: float = SHALLOW_PIT_DEPTH) -> Tile:
+    ahead = shapes.crop(ground, (CORRIDOR_START, -np.inf), (extent / 2, np.inf))
+    return shapes.over_holes(extent, np.concatenate([_platform(extent), ahead]), depth)
+
+
+def _stone_floor(extent: float, rng: Generator) -> Tile:
+    return _sparse(extent, box(*shapes.lattice(extent, 0.4), 0.2, 0.2, 0, 0), PIT_DEPTH)
+
+
+def _gap_floor(extent: float, rng: Generator) -> Tile:
+    x, length = _spans(rng, CORRIDOR_START, (0.3, 0.6), (0.35, 0.35))
+    return _sparse(extent, box(x, 0, length, extent, rng.uniform(-0.05, 0.05, len(x)), 0))
+
+
+def _pallet_floor(extent: float, rng: Generator) -> Tile:
+    (x, length), (y, width) = (_spans(rng, 0, (0.25, 0.5), (0.05, 0.05)) for _ in "xy")
+    left = box(x[:, None], y, length[:, None], width, rng.uniform(-0.05, 0.05, (len(x), len(y))), 0)
+    return _sparse(extent, np.concatenate([left, left * [1, -1, 1, 1, 1, 1, 1]]))
+
+
+def _obstacle_floor(extent: float, rng: Generator) -> Tile:
+    x, length = _spans(rng, CORRIDOR_START, (0.5, 1.0), (1.0, 2.0))
+    bars = box(x, 0, length, extent, rng.uniform(0.1, 0.2, len(x)), -THICKNESS)
+    return Tile(extent, np.concatenate([shapes.slab(extent), bars[x < extent / 2]]))
+
+
+def _block_floor(width: Range, height: Range) -> Build:
+    """Touching blocks in rows, the same to the left and the right, as a height field of 2.5 cm cells."""
+
+    def build(extent: float, rng: Generator) -> Tile:
+        def numbers(at: np.ndarray) -> np.ndarray:
+            middles, lengths = _spans(rng, -RASTER / 2, width)
+            return np.searchsorted(middles + lengths / 2, abs(at))
+
+        x = shapes.vertices(extent, RASTER)[0].ravel()
+        tops = rng.uniform(*height, (len(x), len(x)))
+        heights = np.stack([tops[row, numbers(x)] for row in range(len(x))])[numbers(x)]
+        return Tile(extent, heights=heights * (x[:, None] > CORRIDOR_START))
+
+    return build
+
+
+def _faded(
+    extent: float, height: Callable[[np.ndarray], np.ndarray | float], start: float, before: float
+) -> np.ndarray:
+    """A height field that is `before` up to x = `start` and then `height(x)`, fading to zero over the last metre."""
+    x, y = shapes.vertices(extent, 0.05)
+    return np.where(x > start + 1e-9, height(x) * np.clip(CORRIDOR_LENGTH - x, 0, 1), before) + 0 * y
+
+
+def _smooth_floor(height: Callable[[np.ndarray], np.ndarray]) -> Build:
+    return lambda extent, rng: Tile(extent, heights=_faded(extent, height, CORRIDOR_START, 0))
+
+
+def _stair_floor(extent: float, rise: float) -> Tile:
+    """Five steps, a landing, and a ramp back to zero. Before the ramp, its height field lies buried."""
+    edges = np.append(CORRIDOR_START + 0.3 * np.arange(5), CORRIDOR_LENGTH - 1)
+    steps = box((edges[:-1] + edges[1:]) / 2, 0, np.diff(edges), extent, rise * np.arange(1, 6), -THICKNESS)
+    ramp = _faded(extent, lambda x: 5 * rise, edges[-1] - 0.01, -THICKNESS)
+    return Tile(extent, np.concatenate([_platform(extent), steps]), ramp)
+
+
 FLOORS: dict[str, dict[str, Build]] = {
-    "sparse": {
-        "stones": lambda extent, rng: shapes.stones(extent, rng, 0.2, 0.2, 0.0, PIT_DEPTH),
-        "gaps": lambda extent, rng: shapes.gaps(extent, rng, 0.35, 0.45, 0.0),
-        "pallets": _unseen("pallets"),
-    },
+    "sparse": {"stones": _stone_floor, "gaps": _gap_floor, "pallets": _pallet_floor},
     "stepped": {
-        "stairs_up": lambda extent, rng: shapes.stairs(extent, +0.115, 0.3),
-        "stairs_down": lambda extent, rng: shapes.stairs(extent, -0.115, 0.3),
-        "boxes": lambda extent, rng: shapes.boxes(extent, rng, 0.1),
-        "obstacles": lambda extent, rng: shapes.obstacles(extent, rng, 0.15, count=5, lane=CORRIDOR_WIDTH / 2),
+        "stairs_up": lambda extent, rng: _stair_floor(extent, +0.115),
+        "stairs_down": lambda extent, rng: _stair_floor(extent, -0.115),
+        "boxes": _block_floor((0.1, 0.25), (0, 0.2)),
+        "obstacles": _obstacle_floor,
     },
     "continuous": {
-        "rough": LOCOMOTION["train"]["rough"],
-        "noise": _unseen("noise"),
-        "slope_up": lambda extent, rng: shapes.slope(extent, +0.055, spacing=0.1),
-        "slope_down": lambda extent, rng: shapes.slope(extent, -0.055, spacing=0.1),
-        "waves": lambda extent, rng: shapes.waves(extent, 0.15, CORRIDOR_SIZE / 4, spacing=0.1),
+        "rough": _block_floor((RASTER, RASTER), (-0.06, 0.06)),
+        "noise": _block_floor((0.1, 0.1), (-0.15, 0.15)),
+        "slope_up": _smooth_floor(lambda x: +0.11 * (x - CORRIDOR_START)),
+        "slope_down": _smooth_floor(lambda x: -0.11 * (x - CORRIDOR_START)),
+        "waves": _smooth_floor(lambda x: 0.25 * np.sin(2 * np.pi * x / 7.5)),
         "flat": LOCOMOTION["train"]["flat"],
     },
 }
@@ -77,7 +171,7 @@ def corridor_tile(floor: str, wall: str, seed: int = 0) -> Tile:
     centres = tile.cell_centres()
     lane = tile.raster()[:, abs(centres) < half]
     rim = max(float(lane.min()), tile.rim)
-    climbs = floor.startswith(("stairs", "slope"))
+    climbs = floor.startswith(("stairs", "slope", "waves"))
     floor_height = np.interp(x, centres, lane[:, 0]) if climbs else np.zeros_like(x)
     heights = rng.uniform(1.0, 1.5, (2, len(x))) if wall == "blocks" else rng.uniform(1.5, 2.5)
     bottom = rim - PIT_DEPTH
@@ -102,9 +196,8 @@ def obstacle_course(
 
 def _strip(tile: Tile, half: float) -> Tile:
     """Cut away all but |y| < `half`. A height field drops at the first vertex past that."""
-    if tile.heights is not None:
-        y = shapes.vertices(tile.extent, tile.extent / (len(tile.heights) - 1))[1]
-        return dataclasses.replace(tile, heights=np.where(abs(y) < half + 0.06, tile.heights, -2 * PIT_DEPTH))
-    square, turned = tile.boxes[tile.boxes[:, 6] == 0], tile.boxes[tile.boxes[:, 6] != 0]  # turned ones lie in lanes
-    kept = [shapes.crop(square, (-np.inf, -half), (np.inf, half)), turned[abs(turned[:, 1]) < half]]
-    return dataclasses.replace(tile, boxes=np.concatenate(kept))
+    heights = tile.heights
+    if heights is not None:
+        y = shapes.vertices(tile.extent, tile.extent / (len(heights) - 1))[1]
+        heights = np.where(abs(y) < half + 1e-6, heights, -2 * PIT_DEPTH)
+    return dataclasses.replace(tile, boxes=shapes.crop(tile.boxes, (-np.inf, -half), (np.inf, half)), heights=heights)

@@ -151,7 +151,7 @@ class SimulatedG1:
         return Pose(*self.data.qpos[:3].tolist(), float(np.arctan2(sin, cos)))  # type: ignore[call-arg]
 
     def map(self, faults: MapFaults | None = None, kind: MapKind = "true") -> ElevationMap:
-        """The map around the robot now, whose cells keep their places in the world. `camera.scan` fills the camera's."""
+        """The map around the robot now; its cells keep their places in the world. `camera.scan` fills the camera's."""
         faults, cells = faults or MapFaults(), np.arange(MAP_CELLS)
         corner = (np.rint(self.data.qpos[:2] / MAP_RESOLUTION) - MAP_CELLS // 2) * MAP_RESOLUTION
         x, y = corner[:, None] + (cells + 0.5) * MAP_RESOLUTION - np.array(faults.offset)[:2, None]
