@@ -67,16 +67,6 @@ def assert_same_run(a, b):
     assert runs.read_metrics(a).drop(columns="wall_s").equals(runs.read_metrics(b).drop(columns="wall_s"))
 
 
-def without_meshes(path):
-    spec = mujoco.MjSpec.from_file(str(path))
-    for geom in list(spec.geoms):
-        if geom.type in (mujoco.mjtGeom.mjGEOM_MESH, mujoco.mjtGeom.mjGEOM_PLANE):
-            spec.delete(geom)
-    for mesh in list(spec.meshes):
-        spec.delete(mesh)
-    return spec
-
-
 def cast_down(model, data, x, y):
     """The height of the world's shapes under (x, y), by MuJoCo's ray caster."""
     groups = np.array([1, 0, 0, 0, 0, 0], dtype=np.uint8)

@@ -5,16 +5,16 @@ import contextlib
 import mujoco
 import numpy as np
 import pytest
-from helpers import without_meshes
 from scipy.spatial.transform import Rotation
 
 from watchstep import InputError
 from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Runtime
 from watchstep.deploy.controller import Controller, Mode
 from watchstep.deploy.kinematics import link_poses, origin
-from watchstep.deploy.map_checks import check_path, with_holes
+from watchstep.deploy.map_checks import check_path, check_underfoot, with_holes
 from watchstep.deploy.runtime import Fault
 from watchstep.rehearsal.robot import FAULTS, WALK_AT, MockRobot, Script
+from watchstep.sim.mujoco.models import read_g1
 from watchstep.sim.mujoco.playback import SimulatedG1
 from watchstep.terrain.tile import Tile, box
 
@@ -61,16 +61,6 @@ def policy(exported):
     return OnnxPolicy(exported)
 
 
-def capsules(outside):
-    spec = without_meshes(outside / "g1/g1_capsules.xml")
-    spec.option.timestep = 0.002
-    for joint in spec.joints[1:]:
-        joint.armature = 0.01
-        motor = spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=[-88, 88])
-        motor.set_to_position(kp=1, kv=1)
-    return spec
-
-
 def test_every_fault_of_the_rehearsal_has_a_row():
     assert {row[0] for row in ROWS} == set(FAULTS)
 
@@ -82,9 +72,8 @@ def test_the_robot_never_falls(request, policy, caplog, seed, fault, ground, out
     spec = None
     if seed:
         with contextlib.suppress(pytest.skip.Exception):
-            spec = capsules(request.getfixturevalue("outside"))
+            spec = read_g1(request.getfixturevalue("outside") / "g1/g1_capsules.xml")
     body = SimulatedG1(course(ground, start=1.25 + 0.07 * seed), seed=seed, spec=spec)
-    body.ground.heights[body.ground.heights < -50] = np.nan
     onset = ONSETS.get(fault, 2.2 + 0.13 * seed if FAULTS[fault] else None)
     robot = MockRobot(body, Script(8, 0.8 + 0.1 * seed, fault, onset, odometry_period=(0.1, 0.1, 0.02)[seed]))
     controller, end, path = Controller(Runtime(policy)), WALK_AT + 0.5 if outcome == WAITS else robot.script.end, []
@@ -138,6 +127,24 @@ def test_a_gap_is_crossed_in_any_direction_but_no_more_than_a_stride(seed, hole,
     with pytest.raises(Fault, match="no ground") if stops else contextlib.nullcontext():
         check_path(ground, Pose(x, y, 0.76, yaw), 0.6 * np.array([np.cos(bearing), np.sin(bearing), 0]))
     check_path(ground, Pose(x, y, 0.76, yaw), -0.6 * np.array([np.cos(bearing), np.sin(bearing), 0]))
+
+
+@pytest.mark.parametrize(
+    ("seen", "floor", "outcome"),
+    [
+        (lambda x, y: np.hypot(x, y) > 1, lambda x, y: 0, 1.1),  # by a lidar
+        (lambda x, y: x > 0.32, lambda x, y: 0, 0.45),  # by a camera
+        (lambda x, y: (x > 0.32) & (abs(x - 0.75) > 0.25), lambda x, y: 0, 0.45),  # with a gap from 0.5 m on
+        (lambda x, y: x > 0.7, lambda x, y: 0, "not level"),  # across a gap at the toes
+        (lambda x, y: x > 0.32, lambda x, y: 0.17 * (y > 0), "not level"),
+        (lambda x, y: x > 0.32, lambda x, y: -0.2, "above the map"),
+    ],
+)
+def test_a_start_on_unknown_ground_needs_a_level_rim(seen, floor, outcome):
+    cells = ElevationMap(np.zeros((100, 100)), (-2, -2), 0.04).cell_centres()
+    ground = ElevationMap(np.where(seen(*cells), floor(*cells), np.full((100, 100), np.nan)), (-2, -2), 0.04)
+    with pytest.raises(Fault, match=outcome) if isinstance(outcome, str) else contextlib.nullcontext():
+        assert check_underfoot(ground, np.array([[0, 0.1, 0], [0, -0.1, 0]])).radius == pytest.approx(outcome)
 
 
 def test_a_wide_unknown_region_becomes_a_hole_and_dropouts_stay_unknown():

@@ -2,7 +2,6 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import without_meshes
 
 from watchstep import Config
 from watchstep.config import RobotConfig
@@ -12,6 +11,7 @@ from watchstep.robot.course_holding import hold_course
 from watchstep.robot.gait_clock import GaitClock
 from watchstep.robot.kinematics import Legs
 from watchstep.robot.mjcf import g1_spec
+from watchstep.sim.mujoco.models import without_meshes
 
 FULL = RobotConfig(body="full")
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")

@@ -1,4 +1,4 @@
-"""An exported file on somebody else's model of the G1, in a loop that shares no code with the package."""
+"""An exported file on somebody else's model of the G1, in a loop that shares only its loader with the package."""
 
 import json
 
@@ -6,8 +6,9 @@ import mujoco
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import without_meshes
 from scipy.spatial.transform import Rotation
+
+from watchstep.sim.mujoco.models import without_meshes
 
 
 def blocks_of(ground, rng):

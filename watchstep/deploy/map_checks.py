@@ -14,6 +14,8 @@ from watchstep.deploy.runtime import Fault, Pose
 STRIDE, DEEPEST_STEP = 0.7, 0.65
 """The widest stretch without ground that the robot is let cross, and the furthest down that counts as ground."""
 BLIND_RADIUS, FEET_TOLERANCE = 1.5, 0.15
+CAMERA_BLIND_RADIUS, CAMERA_SECTOR = 0.55, 1 / 8
+"""A camera sees one side only. It must show ground this near, on this share of the bearings."""
 SPACING, HOLE_WIDTH = 0.05, 0.16
 
 
@@ -27,7 +29,7 @@ RADII, BEARINGS = np.arange(0, BLIND_RADIUS + 1e-6, SPACING), np.radians(np.aran
 
 
 class BlindSpot(NamedTuple):
-    """The circle around a robot that has not moved yet, in which a lidar on its head sees no ground."""
+    """The circle around a robot that has not moved yet, in which a lidar or a camera on its head sees no ground."""
 
     x: float
     y: float
@@ -62,19 +64,30 @@ def sole_clearance(ground: ElevationMap, sole: np.ndarray) -> float:
     return float(gaps[np.nan_to_num(abs(gaps), nan=np.inf).argmin()])
 
 
+def find_blind_spot(ground: ElevationMap, x: float, y: float) -> BlindSpot:
+    """The unknown circle around a point, or `Fault` unless the ground on its rim is level.
+
+    A lidar shows the whole rim. A camera shows one side, so its circle is kept small: it may not reach over a gap.
+    """
+    rays = ground.height(x + RADII * np.cos(BEARINGS), y + RADII * np.sin(BEARINGS))
+    if np.isnan(rays).all():
+        raise Fault(f"The map shows no ground within {BLIND_RADIUS} m of the robot.")
+    first = np.isfinite(rays).argmax(1)
+    rim, radius = rays[np.arange(len(rays)), first], RADII[first].max() + SPACING
+    near = np.isfinite(rim) & (RADII[first] <= CAMERA_BLIND_RADIUS + 1e-6)
+    if np.isfinite(rim).mean() < 0.92 and near.mean() >= CAMERA_SECTOR:
+        rim, radius = rim[near], RADII[first[near]].min() + 2 * SPACING
+    spot = BlindSpot(x, y, radius, float(np.nanmedian(rim)))
+    if np.mean(abs(rim - spot.height) < 0.08) < 0.92:
+        raise Fault("The ground underfoot is unknown, and the rest is not level all around. Start on open floor.")
+    return spot
+
+
 def check_underfoot(ground: ElevationMap, soles: np.ndarray) -> BlindSpot | None:
-    """Raise `Fault` unless the feet stand on the map, or in a blind spot whose whole rim is level with them."""
+    """Raise `Fault` unless the feet stand on the map, or in a blind spot whose rim is level with them."""
     spot, clearance = None, sole_clearance(ground, soles[soles[:, 2].argmin()])
     if math.isnan(clearance):
-        x, y = soles[:, :2].mean(0)
-        rays = ground.height(x + RADII * np.cos(BEARINGS), y + RADII * np.sin(BEARINGS))
-        if np.isnan(rays).all():
-            raise Fault(f"The map shows no ground within {BLIND_RADIUS} m of the robot.")
-        first = np.isfinite(rays).argmax(1)
-        rim = rays[np.arange(len(rays)), first]
-        spot = BlindSpot(x, y, RADII[first].max() + SPACING, float(np.nanmedian(rim)))
-        if np.mean(abs(rim - spot.height) < 0.08) < 0.92:
-            raise Fault("The ground underfoot is unknown, and the rest is not level all around. Start on open floor.")
+        spot = find_blind_spot(ground, *soles[:, :2].mean(0))
         clearance = soles[:, 2].min() - spot.height
     if abs(clearance) > FEET_TOLERANCE:
         raise Fault(

@@ -16,9 +16,12 @@ from watchstep.deploy import ElevationMap
 from watchstep.deploy.controller import DAMPING, FULL_ROBOTS, L2, R2, RAMP_S, REMOTE, UP, A, B
 from watchstep.deploy.leg_odometry import GRAVITY
 from watchstep.errors import check_range, unknown
+from watchstep.sim.mujoco.camera import FRAME_PERIOD
 from watchstep.sim.mujoco.playback import MAP_PERIOD, SimulatedG1
 
 STATE_PERIOD = 0.004
+TICKS_PER_FRAME = round(FRAME_PERIOD / STATE_PERIOD)
+"""Each tick casts its share of a camera frame's rays, so that none holds up the state."""
 STAND_AT = 0.1
 WALK_AT = STAND_AT + RAMP_S + 0.3
 FAULTS = {
@@ -80,7 +83,7 @@ class MockRobot:
         self.epoch = 0.0  # a stamp is this plus the simulation's time
         self.start, self.hanging, self.targets = body.data.qpos[:7].copy(), True, DAMPING.position
         self.late: deque[Message] = deque(maxlen=round(0.3 / script.odometry_period) + 1)
-        self.seen_from, self.accelerometer = np.zeros(2), GRAVITY
+        self.accelerometer = GRAVITY
         self.fell, self.distance, self.speed = False, 0.0, 0.0
         body.command(*DAMPING)
 
@@ -100,6 +103,8 @@ class MockRobot:
         felt = (data.qvel[:3] - velocity) / STATE_PERIOD * (not self.hanging) + GRAVITY
         self.accelerometer = felt @ data.body("pelvis").xmat.reshape(3, 3) + self.body.rng.normal(0, 0.3, 3)
         self.ticks, self.now = self.ticks + 1, self.now + STATE_PERIOD * running
+        if not self.has("sensor-dead"):
+            self.body.camera.scan(data, slice(self.ticks % TICKS_PER_FRAME, None, TICKS_PER_FRAME))
         if self.now < self.script.end:
             self.fell |= self.body.fallen()
             self.distance, self.speed = float(data.qpos[0]), math.hypot(*data.qvel[:2])
@@ -170,20 +175,12 @@ class MockRobot:
         return self.late[0 if self.has("odometry-late") else -1]
 
     def map(self) -> Message | None:
-        """A GridMap."""
+        """A GridMap of what the head's camera has seen."""
         if self.has("map-dead") or self.has("map-stall", 1.5):
             return None
-        ground = self.body.map()
-        if not self.has("sensor-dead"):
-            self.seen_from = self.body.data.qpos[:2].copy()
-        x, y = ground.cell_centres()
-        distance = np.hypot(x - self.seen_from[0], y - self.seen_from[1])
-        unseen = (distance > 2) & (self.script.fault == "sensor-dead") | self.has("map-empty")
-        if self.has("lidar-odometry") or self.has("head-odometry"):
-            unseen = np.hypot(x, y) < 1
-        ground = dataclasses.replace(
-            ground, heights=np.where(unseen, np.nan, ground.heights), stamp=self.epoch + ground.stamp
-        )
+        ground = self.body.map(kind="camera")
+        heights = np.where(self.has("map-empty"), np.nan, ground.heights)
+        ground = dataclasses.replace(ground, heights=heights, stamp=self.epoch + ground.stamp)
         return map_message(ground, self.layer, yaw=0.5 * self.has("map-turned"))
 
 

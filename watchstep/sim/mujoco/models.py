@@ -6,10 +6,12 @@ from pathlib import Path
 
 import mujoco
 
+from watchstep.config import RobotConfig
 from watchstep.errors import InputError
 from watchstep.robot import g1
+from watchstep.robot.mjcf import SIDES, g1_spec
 
-FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
+FEET = tuple(f"{side}_ankle_roll_link" for side in SIDES)
 ARMATURE = 0.01
 """Of a joint for which the file states none."""
 
@@ -42,8 +44,9 @@ def read_g1(path: str | Path) -> mujoco.MjSpec:
     solid = {geom.parent.name for geom in spec.geoms if geom.contype or geom.conaffinity}
     if not (solid.issuperset(FEET) and spec.body("torso_link")):
         raise InputError(f"{path} must have a torso_link, and collision shapes other than meshes on {', '.join(FEET)}.")
-    for joint, limit in zip(spec.joints[1:], g1.TORQUE_LIMITS, strict=True):
+    ours = g1_spec(RobotConfig(body="full"))
+    for joint, like in zip(spec.joints[1:], ours.actuators, strict=True):
         joint.armature = joint.armature or ARMATURE
-        motor = spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=[-limit, limit])
+        motor = spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=like.forcerange)
         motor.set_to_position(kp=1, kv=1)
     return spec

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ class CallableRuntime:
 
     def __init__(self, policy: CallablePolicy) -> None:
         self.policy = policy
+        try:
+            with contextlib.suppress(ValueError):  # a compiled function has no signature
+                inspect.signature(policy).bind(*range(4))
+        except TypeError:
+            raise InputError("A callable policy must take (readings, pose, ground, command).") from None
         self.stiffness, self.damping, self.default_pos = (
             _per_joint(name, getattr(policy, name, getattr(g1.MOTORS["lab"], name)))
             for name in ("stiffness", "damping", "default_pos")
