@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,19 +7,20 @@ import pytest
 import watchstep
 from watchstep import Config, InputError
 from watchstep.evaluation import scoring, suites
-from watchstep.evaluation.trials import trial_config
+from watchstep.evaluation.trials import Trials, run_trials, trial_config
+from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import shapes
 from watchstep.terrain.catalog import TERRAINS, Terrain
-from watchstep.terrain.tile import Tile
+from watchstep.terrain.tile import Tile, box
 
 TIME = np.arange(501)[:, None] * 0.02
 
 
-def scripted(pace, fell_at=np.nan, yaw=0.7, command=(0.6, -0.3), drift=0.0, terrain="flat", group="train"):
-    """One episode at `pace` times the commanded velocity, which slides on after any fall."""
-    angle = yaw + np.arctan2(command[1], command[0]) + drift
+def scripted(pace, fell_at=np.nan, command=(0.6, -0.3), drift=0.0, terrain="flat", group="train"):
+    """One episode at `pace` times the commanded velocity in the base frame, which slides on after any fall."""
+    angle = np.arctan2(command[1], command[0]) + drift
     xy = [1.0, -0.5] + pace * np.hypot(*command) * TIME * [np.cos(angle), np.sin(angle)]
-    rows = scoring.score_locomotion(xy[:, None], np.array([yaw]), np.array([command]), np.array([fell_at]), 10.0)
+    rows = scoring.score_locomotion(xy[:, None], np.array([command]), np.array([fell_at]), 10.0)
     return rows.assign(terrain=terrain, group=group)
 
 
@@ -66,11 +69,11 @@ def test_a_terrain_where_all_fall_early_scores_nothing_rather_than_vanishing():
 def test_corridor_scores():
     xy = np.stack([TIME * [0.6, 0.3, 0, 0.5], 0 * TIME * np.ones(4)], axis=-1)
     rows = scoring.score_corridor(xy, np.full((4, 3), 0.6), np.array([np.nan, np.nan, np.nan, 4.0]))
-    assert rows.success.tolist() == pytest.approx([1, 0.5, 0, 0.25])
+    assert rows.success.tolist() == pytest.approx([1, 0.75, 0, 0.5])
     summary = scoring.summarise_corridor(rows.assign(terrain=list("abcd"), group=["sparse"] * 2 + ["stepped"] * 2))
     assert (summary["all"], summary["sparse"], summary["reached"]["all"], summary["fell"]["stepped"]) == (
-        43.75,
-        75,
+        56.25,
+        87.5,
         25,
         50,
     )
@@ -106,6 +109,22 @@ def test_footholds_suite(pretrained):
     scores = watchstep.evaluate(pretrained, "footholds", 1, threads=1)
     assert len(scores.episodes) == 13 * 2
     assert 0.5 < scores["error_cm"][0] < 7 and scores["error_cm"][0] < scores["error_cm"][1]
+
+
+def test_a_trial_has_its_own_robot_no_course_holding_and_may_have_a_blank_map(pretrained):
+    def path(tile, run=pretrained, **options):
+        trials = Trials(TileAssignment.of({"tile": [tile]}, 1), np.array([[0, 0, np.pi / 2]]), [[0.6, 0, 0]], 0.4)
+        return run_trials(run, trials._replace(**options), threads=1)
+
+    level, ledge = shapes.flat(6), Tile(6, box(0, -1.3, 6, 3.4, 0, -1))  # it ends 0.4 m ahead
+    walked = path(level)
+    assert walked.xy[-1, 0, 1] > 0.03 and walked.xy_b[-1, 0, 0] == pytest.approx(walked.xy[-1, 0, 1], abs=0.02)
+    holding = copy.deepcopy(pretrained)
+    holding.policy.hold_course = 50
+    np.testing.assert_array_equal(path(level, holding).xy, walked.xy)
+    np.testing.assert_allclose(path(ledge, blank=True).xy, path(level, blank=True).xy, atol=1e-5)
+    for other in (path(ledge), path(level, variation={"mass_scale": np.full((1, 30), 1.2)})):
+        assert abs(other.xy - walked.xy).max() > 1e-3
 
 
 def test_more_episodes_only_add_rows(pretrained, monkeypatch):

@@ -113,6 +113,22 @@ def test_an_old_sweeps_folder_loads_with_each_run_once(scored_run, tmp_path):
     assert Study.load(folder.parent).scores["locomotion.train"].tolist() == [20]
 
 
+@pytest.mark.parametrize("through_tables", [False, True])
+def test_scores_of_the_earlier_protocol_stay_apart_until_they_are_made_again(
+    scored_run, tmp_path, scoring, through_tables
+):
+    path = next(scored_run("old/fpm_seed0", 0.2).glob("evaluation/*"))
+    path.rename(path.with_name(path.name.replace("_protocol2", "")))
+    scored_run("new/fpm_seed1", 0.4, seed=1)
+    old = tmp_path / "old"
+    if through_tables:
+        Study.load(old).save(old := tmp_path / "tables")
+        pd.read_csv(old / "settings.csv").drop(columns="protocol").to_csv(old / "settings.csv", index=False)
+    table = Study.load([old, tmp_path / "new"]).table(["locomotion.train"])
+    assert table[["protocol", "mean"]].values.tolist() == [[1, 20], [2, 40]]
+    assert sweep(tmp_path / "old")["locomotion.train"].tolist() == [70]
+
+
 def test_a_sweep_varies_a_setting(tmp_path, scoring, capsys):
     (tmp_path / "tiny.yaml").write_text(TINY.to_yaml())
     command = f"sweep --out {tmp_path} --config {tmp_path}/tiny.yaml --steps 1 --methods fpm --seeds 0"

@@ -126,7 +126,9 @@ def test_locomotion_benchmark_dimensions():
     assert len(tiles) == 13
     assert all(tile.extent >= 30 for tile in tiles.values())
     for name, sign in (("up", 1), ("down", -1)):
-        np.testing.assert_allclose(np.diff(stretches(ahead(tiles[f"stairs_{name}"]))[1]), sign * 0.175, atol=1e-5)
+        stairs = tiles[f"stairs_{name}"]
+        np.testing.assert_allclose(stretches(ahead(stairs, start=0))[1], sign * 0.175 * np.arange(1, 9), atol=1e-5)
+        np.testing.assert_allclose(ahead(stairs, start=3), sign * 0.175 * 9, atol=1e-5)
         np.testing.assert_allclose(np.diff(ahead(tiles[f"slope_{name}"])) / RASTER, sign * 0.055, atol=1e-3)
     assert abs(tiles["boxes"].raster()).max() == pytest.approx(0.125, abs=1e-3)
     assert stone_sizes(tiles["stones"]) == pytest.approx((0.4, 0.1))
@@ -146,8 +148,8 @@ def test_locomotion_benchmark_dimensions():
 def test_pallets():
     tile = benchmarks.locomotion_tile("pallets")
     planks = tile.boxes[1:-1]
-    assert (planks[:, 2].min(), planks[:, 2].max()) == pytest.approx((0.25, 0.375), abs=1e-3)
-    assert (np.degrees(abs(planks[:, 6]).max()), abs(planks[:, 4]).max()) == pytest.approx((20, 0.05), rel=0.01)
+    assert (planks[:, 2:4].min(), planks[:, 2:4].max()) == pytest.approx((0.85 * 0.25, 0.375), abs=0.005)
+    assert 8 < np.degrees(abs(planks[:, 6]).max()) < 20 and abs(planks[:, 4]).max() == pytest.approx(0.05, rel=0.01)
     grid = tile.raster()
     gaps = np.concatenate([ground_and_gaps(line)[1] for line in (*grid[::37], *grid.T[::37])])
     assert gaps.min() >= 0.05 - 1e-9
@@ -156,24 +158,37 @@ def test_pallets():
 def test_corridor_floors():
     tiles = {floor: benchmarks.corridor_tile(floor, "straight") for floor in FLOORS}
     assert len(tiles) == 13
-    assert (tiles["waves"].rim, tiles["gaps"].rim, tiles["flat"].rim) == pytest.approx((-0.15, 0, 0), abs=0.005)
-    ground, gaps, _ = ground_and_gaps(ahead(tiles["gaps"]))
-    assert (ground.mean(), gaps.mean()) == pytest.approx((0.45, 0.35))
+    assert (tiles["noise"].rim, tiles["stones"].rim, tiles["flat"].rim) == pytest.approx((-0.15, 0, 0), abs=0.005)
+    ground, gaps, heights = ground_and_gaps(ahead(tiles["gaps"], start=0.6))
+    assert gaps.mean() == pytest.approx(0.35) and 0.275 < ground.min() < ground.max() < 0.625
+    assert 0.01 < np.ptp(heights) <= 0.1
+    ground, gaps, _ = ground_and_gaps(ahead(tiles["pallets"]))
+    assert gaps.mean() == pytest.approx(0.05) and 0.225 < ground.min() < ground.max() < 0.525
     grid, centres = tiles["stones"].raster(), tiles["stones"].cell_centres()
     rows = grid[centres > 1.5][:, abs(centres) < 0.65]
     for lines in (rows, rows.T):
         assert np.median(np.concatenate([ground_and_gaps(line)[0] for line in lines])) == pytest.approx(0.2)
     assert np.median(np.concatenate([ground_and_gaps(line)[1] for line in rows])) == pytest.approx(0.2)
+    lanes = {name: tile.raster()[centres > 0.55][:, abs(centres) < 0.65] for name, tile in tiles.items()}
+    x = centres[centres > 0.55]
+    fading, steps = np.clip(4 - x, 0, 1), np.minimum((x - 0.5) // 0.3 + 1, 5)
+    profiles = {"waves": 0.25 * np.sin(2 * np.pi * x / 7.5)}
     for name, sign in (("up", 1), ("down", -1)):
-        treads, heights = stretches(ahead(tiles[f"stairs_{name}"]))
-        np.testing.assert_allclose([treads.mean(), np.diff(heights).mean()], [0.3, sign * 0.115], atol=1e-3)
-    assert 0.17 < np.ptp(tiles["boxes"].raster()[:, abs(centres) < 0.65]) <= 0.2
+        profiles |= {f"stairs_{name}": sign * 0.115 * steps, f"slope_{name}": sign * 0.11 * (x - 0.5)}
+    for name, profile in profiles.items():
+        assert abs(lanes[name] - (profile * fading)[:, None]).max() < 1e-3
+    for name, low, high in (("boxes", 0, 0.2), ("noise", -0.15, 0.15), ("rough", -0.06, 0.06)):
+        assert (lanes[name].min(), lanes[name].max()) == pytest.approx((low, high), abs=0.005)
+    for name, shortest, longest in (("boxes", 0.1, 0.25), ("noise", 0.1, 0.1), ("rough", 0.025, 0.025)):
+        lengths = stretches(tiles[name].heights[221:, 200])[0]
+        assert shortest - 1e-9 <= lengths.min() <= lengths.max() <= longest + 1e-9
+    assert not np.ptp(lanes["obstacles"], axis=1).any() and 0.1 <= lanes["obstacles"].max() <= 0.2
 
 
 @pytest.mark.parametrize(("wall", "low", "high"), [("straight", 1.5, 2.5), ("pillars", 1.5, 2.5), ("blocks", 1, 1.5)])
 def test_corridor_walls(wall, low, high):
     tile = benchmarks.corridor_tile("flat", wall)
-    assert (tile.raster()[300] == 0).sum() * RASTER == pytest.approx(1.3)
+    assert (tile.raster()[200] == 0).sum() * RASTER == pytest.approx(1.3)
     for side in (-0.75, 0.75):
         profile = ahead(tile, side, start=-1)[:-20]
         assert low <= profile[profile > 0].min() <= profile.max() <= high

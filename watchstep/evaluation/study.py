@@ -93,7 +93,7 @@ class Study:
                     logger.warning("%s It is left out.", error)
         known = tables["settings"].drop_duplicates("run")
         if SCORED_BY not in known:  # saved before protocols were numbered
-            known = known.assign(**{SCORED_BY: 1})
+            known = known.join(pd.Series(1, known.index, name=SCORED_BY))
         unrecorded = scores[~scores.run.isin(known.run)].drop_duplicates("run")
         steps = unrecorded.reindex(columns=["env_steps"]).env_steps.where(unrecorded.status != "crashed")
         source = "/".join(folder.resolve().parts[-2:])

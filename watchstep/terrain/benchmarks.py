@@ -27,7 +27,7 @@ def _unseen(name: str) -> Build:
 def _pyramid(extent: float, rise: float) -> Tile:
     """Nine square steps, the last of them 3 m from the middle, and level ground beyond."""
     edges = np.append(np.linspace(0.8, 3.0, 9), extent / 2)
-    steps = [shapes.ring(*edges[k : k + 2], rise * (k + 1), rise * (k + 1) - THICKNESS) for k in range(9)]
+    steps = [shapes.ring(edges[k], edges[k + 1], rise * (k + 1), rise * (k + 1) - THICKNESS) for k in range(9)]
     return Tile(extent, np.concatenate([shapes.slab(2 * edges[0]), *steps]))
 
 
@@ -40,7 +40,9 @@ def _pallets(extent: float, rng: Generator) -> Tile:
     plot, centre = plot[:, kept], centre[:, kept]
     size = plot * rng.uniform(0.85, 1, plot.shape[1])
     room = (np.arcsin(np.minimum(plot / np.hypot(*size), 1)) - np.arctan2(size, size[::-1])).min(0)
-    pallets = box(*centre, *size, rng.uniform(-0.05, 0.05, len(room)), 0, rng.uniform(-room, room))
+    pallets = box(
+        centre[0], centre[1], size[0], size[1], rng.uniform(-0.05, 0.05, len(room)), 0, rng.uniform(-room, room)
+    )
     pallets[:, :2] += rng.uniform(-1, 1, (len(room), 2)) * (plot.T / 2 - half_extents(pallets))
     return shapes.over_holes(extent, np.concatenate([shapes.slab(platform), pallets]), SHALLOW_PIT_DEPTH)
 
