@@ -53,7 +53,7 @@ class RobotConfig(Settings):
     pace: Share = 0.5  # one more action runs the gait clock exp(pace x action) times as fast; 0 for none
     catch_speed: Speed = 0.25  # told to stand, it steps while it moves faster than this; 0 for never
     hold_course: Size = 1.0  # the gain, per second, of robot/course_holding.py; 0 for none. Training does not use it
-    smoothing: Annotated[float, Within(0, 0.95)] = 0.35  # the share of each action that is the one before: a low-pass
+    smoothing: Annotated[float, Within(0, 0.95)] = 0.5  # the share of each action that is the one before: a low-pass
     ankle_torque: Annotated[float, Within(1, 200)] = 35.0  # N m, the limit of the ankles and the waist's roll and pitch
     legs_collide: bool = True  # with each other, on the lab body
 
@@ -126,24 +126,24 @@ class RewardConfig(Settings):
     waist_deviation: Weight = 0.0
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
-    action_acc: Weight = -0.05
+    action_acc: Weight = -0.1
     near_stop: Weight = -0.4
-    power: Weight = -0.002
-    landing: Weight = -1.0
+    power: Weight = -0.0025
+    landing: Weight = -1.3
     high_step: Weight = -6.0
     pace: Weight = -0.3
     torque: Weight = 0.0
     acceleration: Weight = 0.0
     slip: Weight = -0.3
-    overhang: Weight = -1.0
+    overhang: Weight = -2.0
     stumble: Weight = -0.5
     feet_close: Weight = -5.0
     body_contact: Weight = 0.0
-    termination: Weight = 0.0
+    termination: Weight = -40.0
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
     enough_clearance: Annotated[float, Within(0.01, 1)] = 0.05  # metres, for the term `clearance`
-    early_share: Share = 1.0  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
+    early_share: Share = 0.15  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # of the sum, so that falling never beats carrying on. Fall penalties come on top
 
@@ -228,19 +228,19 @@ class PpoConfig(Settings):
     hidden: Layers = (256, 128)  # units per layer, of both networks
     activation: Literal["swish", "elu"] = "swish"  # on a CPU, ELU costs as much as the matrix product before it
     epochs: Annotated[int, Within(1, 100)] = 2  # passes over a rollout
-    minibatches: Annotated[int, Within(1, 256)] = 6  # per pass
+    minibatches: Annotated[int, Within(1, 256)] = 4  # per pass
     learning_rate: Rate = 1e-3  # at the start; it then follows the KL target
     desired_kl: Rate = 0.03  # the KL target
     gamma: Share = 0.98  # the discount
     lam: Share = 0.9  # GAE's lambda
     clip: Share = 0.2  # of the probability ratio
-    entropy: Share = 0.005  # the weight of the entropy bonus
+    entropy: Share = 0.01  # the weight of the entropy bonus
     settle_by: Annotated[int, Within(0, 10**12)] = 12_000_000  # steps by which annealing ends; 0 for no annealing
     fall_cost: Size = 4.0  # what a fall costs by then: the reward term `fall_cost`
-    hint_loss: Size = 1.0  # the weight of the auxiliary loss, by which the actor learns to predict `observation.hints`
-    smoothness: Size = 0.0
+    hint_loss: Size = 2.0  # the weight of the auxiliary loss, by which the actor learns to predict `observation.hints`
+    smoothness: Size = 20.0  # once annealed, the weight of a loss on how much the sensors' noise changes the action
     clip_value: bool = False  # whether the value loss is clipped too
-    initial_std: Annotated[float, Within(0.01, 10)] = 0.5  # of the actions
+    initial_std: Annotated[float, Within(0.01, 10)] = 0.75  # of the actions
     optimizer: Literal["muon", "adam"] = "muon"  # of the hidden layers
     mirror_augmentation: bool = False  # whether each minibatch is doubled by its mirror image
     bfloat16: bool = True  # hidden layers in bfloat16 while training, where the processor has it
@@ -249,7 +249,7 @@ class PpoConfig(Settings):
 NO_REWARDS = {name: 0.0 for name, hint in RewardConfig.__annotations__.items() if hint == "Weight"}
 NEEDED_BY = {
     "observation.gait_period": ("robot.pace", "robot.step_lift", "robot.catch_speed"),
-    "ppo.settle_by": ("ppo.fall_cost",),
+    "ppo.settle_by": ("ppo.fall_cost", "ppo.smoothness"),
     "observation.hints": ("ppo.hint_loss",),
 }
 """Settings, and those that mean nothing while they are 0. Overriding one with 0 zeroes the others too."""

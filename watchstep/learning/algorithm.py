@@ -1,26 +1,23 @@
-"""Building PPO for our task: its critic, storage, optimiser and mirror augmentation, as the config names them."""
+"""Building PPO for our task: its critic, storage, optimiser and auxiliary losses, as the config names them."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from rsl_rl.storage import RolloutStorage
 from tensordict import TensorDict
-from torch import Tensor
 
 from watchstep.errors import TrainingError
 from watchstep.learning import ranks
+from watchstep.learning.auxiliary import Auxiliary
 from watchstep.learning.muon import MuonAdam
 from watchstep.learning.networks import Network, has_bfloat16
 from watchstep.learning.policy import Policy
 from watchstep.learning.ppo import CoTrainingPPO, require_finite
 from watchstep.learning.refit import Refitter
 from watchstep.learning.workers import Workers
-from watchstep.perception import footing
-from watchstep.robot.symmetry import Mirror
 from watchstep.task.task import Task
 
 
@@ -51,7 +48,7 @@ def build_ppo(task: Task, policy: Policy, observations: TensorDict, device: str,
     ppo.optimizer = MuonAdam(matrices, others, settings.learning_rate, dtype, workers)
     actor.workers = workers
     ppo.optimizer.register_step_pre_hook(lambda *_: _join_gradients(actor, critic, workers))
-    ppo.symmetry = _Extension(task, device)
+    ppo.symmetry = Auxiliary(task, device)
     if (fpm := policy.observer.predictor.fpm) is not None and not config.fpm.file:
         ppo.refitter = Refitter(fpm, task.footstep_frame, settings.robots, settings.rollout_steps, config.seed)
         ppo.refitter.workers = workers
@@ -77,42 +74,3 @@ class _Storage(RolloutStorage):
         """rsl-rl uses the same minibatches in every epoch, so gather them once."""
         batches = list(super().mini_batch_generator(num_mini_batches, 1))
         return (copy.copy(batch) for _ in range(num_epochs) for batch in batches)
-
-
-class _Extension:
-    """What we add to each minibatch, through the hooks that rsl-rl has for symmetry: the mirror image, and a loss."""
-
-    use_mirror_loss, mirror_loss_coeff = True, 1.0
-
-    def __init__(self, task: Task, device: str) -> None:
-        assert task.critic is not None
-        self.settings = task.config.ppo
-        if self.settings.mirror_augmentation:
-            critic = task.critic.mirror(task.observer)
-            self.mirrors = {"policy": task.observer.mirror().to(device), "critic": critic.to(device)}
-            self.mirror_action = Mirror(task.actions.mirror.permutation).to(device)
-        self.n = task.observer.terms.size
-
-    def augment_batch(self, batch: Any, size: int) -> None:
-        """Double it with its mirror image. rsl-rl's own would also run the actor again, for a log."""
-        if not self.settings.mirror_augmentation:
-            return
-        groups = {name: torch.cat([values, self.mirrors[name](values)]) for name, values in batch.observations.items()}
-        batch.observations = TensorDict(groups, batch_size=[2 * size])
-        batch.actions = torch.cat([batch.actions, self.mirror_action(batch.actions)])
-        for name in ("old_actions_log_prob", "values", "advantages", "returns"):
-            setattr(batch, name, getattr(batch, name).repeat(2, 1))
-
-    def compute_loss(self, actor: Network, batch: Any, size: int) -> Tensor:
-        """The auxiliary loss: how far the actor's head is from the hints, which end the critic's observation."""
-        features, actor.last_features = actor.last_features, None
-        loss = torch.zeros(())
-        if self.settings.smoothness:
-            k = size // 4
-            x = batch.observations["policy"][:k].clone()
-            x[:, : self.n] = batch.observations["critic"][:k, : self.n]
-            loss = self.settings.smoothness * (actor.mean(x) - actor.output_mean[:k]).square().mean()
-        if actor.hint_head is None or not self.settings.hint_loss:
-            return loss
-        hints = batch.observations["critic"][:, -footing.SIZE :].float()
-        return loss + self.settings.hint_loss * torch.nn.functional.smooth_l1_loss(actor.hint_head(features), hints, beta=0.3)

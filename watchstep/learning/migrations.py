@@ -102,7 +102,7 @@ def _to_version_5(content: Checkpoint) -> None:
         "rewards": dict.fromkeys(["action_acc", "near_stop", "power", "landing", "high_step"], 0.0),
         "noise": {"camera": False},
         "observation": {"hints": False},
-        "ppo": {"hint_loss": 0.0},
+        "ppo": {"hint_loss": 0.0, "smoothness": 0.0},
     }
-    settings["rewards"]["enough_clearance"] = 0.07
+    settings["rewards"] |= {"enough_clearance": 0.07, "early_share": 1.0}
     _add(content, settings, "previous_action", like="action")

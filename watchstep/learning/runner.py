@@ -25,6 +25,7 @@ from watchstep.task.task import Task
 
 PROGRESS_COLUMNS = ["iteration", "env_steps", "wall_s", "mean_reward", "terrain_level", "episode_s", "fall_rate"]
 PPO_COLUMNS = ["exploded", "action_std", "learning_rate", "refit", "loss/value", "loss/surrogate", "loss/entropy"]
+AUXILIARY = "loss/auxiliary"
 
 
 def new_policy(config: Config) -> Policy:
@@ -59,6 +60,7 @@ class Runner:
         self.columns = [
             *PROGRESS_COLUMNS,
             *PPO_COLUMNS,
+            *([AUXILIARY] if self.config.ppo.hint_loss or self.config.ppo.smoothness else []),
             *(f"fpm_error_cm/step_{k + 1}" for k in range(horizon)),
             *(f"level/{k}" for k in map(_column_name, self.terrain.kinds)),
             *(f"reward/{name}" for name in self.task.rewards),
@@ -125,6 +127,7 @@ class Runner:
             "action_std": self.ppo.actor.output_std[0].mean().item(),
             "learning_rate": self.ppo.learning_rate,
             **{f"loss/{name}": learnt[name] for name in ("value", "surrogate", "entropy")},
+            **({AUXILIARY: learnt["symmetry"]} if AUXILIARY in self.columns else {}),
             **{name: value for name, value in learnt.items() if name.startswith(("refit", "fpm"))},
             **figures,
         }

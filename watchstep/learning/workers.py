@@ -28,6 +28,8 @@ MIN_ENVS = 32
 """A worker with fewer would spend its time in Python's overhead."""
 CHUNK = 1 << 20
 """How many values are summed at a time."""
+SPLIT_FROM = 1 << 17
+"""A sum of more values than this is shared out, which is worth a second wait."""
 SPINS = 3000
 """A worker asks this often for the others before it sleeps: waking up takes longer than they usually do."""
 
@@ -62,9 +64,13 @@ class Workers:
             rows = self.rows[self.turn, :, : len(chunk)]
             rows[self.index] = chunk
             self._meet()
-            torch.add(rows[0], rows[1], out=chunk)
-            for row in rows[2:]:
-                chunk.add_(row)
+            if self.count * len(chunk) > SPLIT_FROM and self.count > 2:  # each adds up a part, in the first row
+                part = rows.tensor_split(self.count, dim=1)[self.index]
+                part[0] = part.sum(0)
+                self._meet()
+                chunk.copy_(rows[0])
+            else:
+                torch.sum(rows, 0, out=chunk)
         return values
 
     def share(self, tree: Any) -> Any:
