@@ -55,7 +55,7 @@ def trial_config(config: Config, threads: int = 0, sim: str = "mujoco") -> Confi
         | {
             "randomisation.friction": (1, 1),
             "randomisation.push_every_s": 3600,
-            "robot": {"body": "full", "substeps": 4},
+            "robot": {"body": "full", "substeps": 4, "ankle_torque": 35},
             "episode": {
                 "terminations": "default",
                 "length_s": 3600,

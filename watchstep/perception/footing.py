@@ -17,7 +17,8 @@ from watchstep.perception.encoding import HOLE_DEPTH
 from watchstep.perception.sampler import grid_offsets
 from watchstep.robot import symmetry
 
-SEARCH = (17, 9)
+SEARCH, HINT_SEARCH = (17, 9), (13, 7)
+"""The cells read around each prediction: where the actor is told of the footing, and for the hints alone."""
 SOLE_ALONG, SOLE_ACROSS = [3, 5, 5, 5, 3], [2, 3, 2]
 """The weights of the cells under a sole."""
 STEPS_PER_METRE = 256
@@ -36,13 +37,14 @@ class Footing(nn.Module):
     pull: Tensor
     nearness: Tensor
 
-    def __init__(self, resolution: float) -> None:
+    def __init__(self, resolution: float, search: tuple[int, int] = SEARCH) -> None:
         super().__init__()
-        spots, stiffness = grid_offsets(SEARCH[0] - 4, SEARCH[1] - 2) * resolution, torch.tensor([20.0, 30.0])
+        self.search = search
+        spots, stiffness = grid_offsets(search[0] - 4, search[1] - 2) * resolution, torch.tensor([20.0, 30.0])
         no_ties = torch.linspace(1e-3, 0, len(spots))
         constants = {
-            "along": _sliding(SOLE_ALONG, SEARCH[0]),
-            "across": _sliding(SOLE_ACROSS, SEARCH[1]),
+            "along": _sliding(SOLE_ALONG, search[0]),
+            "across": _sliding(SOLE_ACROSS, search[1]),
             "spots": spots,
             "numbers": torch.arange(len(spots)).float()[:, None],
             "pull": 2 * stiffness * spots,
@@ -52,7 +54,7 @@ class Footing(nn.Module):
             self.register_buffer(name, value, persistent=False)
 
     def forward(self, heights: Tensor, predicted: Tensor, foot_height: Tensor, command: Tensor) -> Tensor:
-        """The footing [N, 9 K] in `heights` [N, K, P] of `SEARCH` cells, for footholds `predicted` [N, K, 2] from
+        """The footing [N, 9 K] in `heights` [N, K, P] of `search` cells, for footholds `predicted` [N, K, 2] from
         their middle. `foot_height` [N] is the lower sole's, over the base.
 
         Inside, the N K patches are the last axis, and masks are floats: both are several times as fast.
@@ -80,8 +82,8 @@ class Footing(nn.Module):
 
     def _under(self, cells: Tensor) -> Tensor:
         """For each spot, the weighted sum [spots, M] of the cells [M, P] under a sole there."""
-        rows = self.across @ cells.reshape(-1, SEARCH[1]).T
-        return (self.along @ rows.reshape(-1, SEARCH[0]).T).reshape(self.spots.shape[0], -1)
+        rows = self.across @ cells.reshape(-1, self.search[1]).T
+        return (self.along @ rows.reshape(-1, self.search[0]).T).reshape(self.spots.shape[0], -1)
 
     def _least(self, score: Tensor) -> Tensor:
         """`score.argmin(0)`, at a quarter of its cost."""

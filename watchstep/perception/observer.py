@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -46,14 +47,14 @@ class Observer(nn.Module):
         self.located = 0 if isinstance(self.view, views.WholeMap) else self.view.count
         self.cells = self.view.count * self.channels * self.sampler.offsets.shape[1]
         anticipates = self.view.anticipates and self.located == 2
-        self.planner = footing.Footing(settings.resolution)
+        self.planner = footing.Footing(settings.resolution, footing.SEARCH if settings.footing else footing.HINT_SEARCH)
         self.footing = settings.footing and anticipates  # whether the actor gets the planner's values
         self.background = None
         if settings.hints and not anticipates:
             self.background = views.Background(config, self.fpm_terms, self.view)
         if self.footing or settings.hints:
             # Each cell is read once: first those searched, and then any others of the method's own patch.
-            own, cells = self.view.offsets().tolist() * self.footing, grid_offsets(*footing.SEARCH).tolist()
+            own, cells = self.view.offsets().tolist() * self.footing, grid_offsets(*self.planner.search).tolist()
             cells += [cell for cell in own if cell not in cells]
             self.search = PatchSampler(torch.tensor(cells), settings.map_cells, settings.resolution)
             self.register_buffer("own_cells", torch.tensor([cells.index(cell) for cell in own]), persistent=False)
@@ -115,7 +116,7 @@ class Observer(nn.Module):
         return (centres if self.encoding == "base" else 2 * self._snapped(centres)).flatten(1)
 
     def _planned(self, sensors: Sensors, centres: Tensor, searched: Tensor) -> Tensor:
-        heights, command = searched[..., : footing.SEARCH[0] * footing.SEARCH[1]], views.mirrored_command(sensors)
+        heights, command = searched[..., : math.prod(self.planner.search)], views.mirrored_command(sensors)
         return self.planner(heights, centres - self._snapped(centres), sensors.lower_foot_height(), command)
 
     def _map(self, sensors: Sensors) -> HeightSource:

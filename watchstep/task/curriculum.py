@@ -127,6 +127,8 @@ class Curriculum(TileAssignment):
     def advance(self, done: Tensor, episodes: Episodes, rng: RandomStream) -> None:
         config = self.config
         change = torch.where(promoted(episodes, config), 1, -demoted(episodes).long())
+        if config.max_step > 1:
+            change = change * (1 + rng.unit(len(done)) * config.max_step).long()
         level = (self.level + change).clamp(min=-config.warmup_levels)
         anywhere, variant = rng.unit(2, len(done))
         level = torch.where(level > TOP_LEVEL, (anywhere * (TOP_LEVEL + 1)).long(), level)

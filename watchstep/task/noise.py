@@ -118,5 +118,5 @@ class NoisyMap:
         aimless = (env.command[rows, :1] < 0.15) & env.hole_rim[rows, None].isinf() & (walls < 0.5)
         hidden |= level & aimless & (x_h < NEAREST)
         beyond = ahead(0.04)
-        on_wall = hidden & (beyond > true + 0.1) & (draw < walls)  # in half of the cells, on average
+        on_wall = hidden & (beyond > true + 0.1) & (draw < walls - 0.6)  # in up to 70% of the cells of most episodes
         return torch.where(on_wall, beyond - WALL * (draw * 8).frac().square(), torch.where(hidden, torch.nan, true))

@@ -6,6 +6,8 @@ A replay runs the same kernels in the same order, and gives the same bits. It ne
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -67,20 +69,24 @@ class Replayed:
 
 def _tensors(tree: Any, found: list[Tensor]) -> list[Tensor]:
     """Add the tensors in nested tuples, dicts and dataclasses to `found`."""
-    if isinstance(tree, tuple | dict):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            found.append(part) if type(part) is Tensor else _tensors(part, found)
-    elif hasattr(tree, "__dataclass_fields__"):
-        _tensors(vars(tree), found)
+    for part in tree if isinstance(tree, tuple) else (tree if type(tree) is dict else vars(tree)).values():
+        if type(part) is Tensor:
+            found.append(part)
+        elif _is_nested(type(part)):
+            _tensors(part, found)
     return found
 
 
 def _filled(tree: Any, take: Callable[[], Tensor]) -> Any:
     """A copy of `tree` with other tensors, in the order of `_tensors`."""
-    if type(tree) is Tensor:
-        return take()
-    if isinstance(tree, dict):
-        return {key: _filled(part, take) for key, part in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple.__new__(type(tree), [_filled(part, take) for part in tree])
-    return type(tree)(**_filled(vars(tree), take)) if hasattr(tree, "__dataclass_fields__") else tree
+    named = None if isinstance(tree, tuple) else tree if type(tree) is dict else vars(tree)
+    parts = [
+        take() if type(part) is Tensor else _filled(part, take) if _is_nested(type(part)) else part
+        for part in (tree if named is None else named.values())
+    ]
+    return tuple.__new__(type(tree), parts) if named is None else type(tree)(**dict(zip(named, parts, strict=True)))
+
+
+@functools.cache
+def _is_nested(kind: type) -> bool:
+    return issubclass(kind, tuple) or kind is dict or dataclasses.is_dataclass(kind)

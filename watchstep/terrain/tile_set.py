@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,8 @@ class TileSet:
         self.cells = len(tiles[0].cell_centres()) + 2  # with a border of NaN, where off-tile lookups land
         if len(tiles) * self.cells**2 >= 2**31:
             raise InputError("The tiles' height grids would take over 8 GB. Use fewer kinds, variants or episodes.")
-        self.grids = torch.full((len(tiles), self.cells, self.cells), torch.nan)
+        # numpy asks for huge pages, in which scattered lookups are quicker.
+        self.grids = torch.from_numpy(np.full((len(tiles), self.cells, self.cells), np.nan, np.float32))
         for grid, tile in zip(self.grids, tiles, strict=True):
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
         self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32)

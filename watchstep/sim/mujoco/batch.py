@@ -9,7 +9,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-STATE = ("time", "qpos", "qvel", "qacc_warmstart", "xfrc_applied")
+STATE = ("time", "qpos", "qvel", "xfrc_applied")
 CONSTANTS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0")
 """What `mj_setConst` works out from the masses."""
 
@@ -43,7 +43,7 @@ class Loop:
         model, data, time = self.model, self.data, self.bound["time"]
         state = [(getattr(data, name), self.bound[name]) for name in STATE[1:]]
         given = [*state, *((getattr(model, name), rows) for name, rows in self.expanded.items())]
-        returned = [*state[:3], (data.sensordata, self.bound["sensordata"])]
+        returned = [*state[:2], (data.sensordata, self.bound["sensordata"])]
         for sim, controls in zip(ids.tolist(), control, strict=True):
             for field, rows in given:
                 field[:] = rows[sim]

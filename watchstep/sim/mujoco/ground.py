@@ -48,6 +48,7 @@ class Zone(NamedTuple):
     geoms: list[str]
     slots: int
     reach: float
+    depth: float  # a box whose top is further than this below that point is left out
 
 
 def nearest_boxes(tile: Tile, slots: int, reach: float) -> np.ndarray:
@@ -87,7 +88,10 @@ class NearbyTerrain:
         self.tiles, self.zones, self.cells = tiles, zones, round(tiles[0].extent / CELL)
         self.first_box = np.cumsum([1] + [len(tile.solids) for tile in tiles])
         self.boxes = box_geoms(np.concatenate([PARKED, *(tile.solids for tile in tiles)]))
-        self.tables = {zone[1:]: np.empty((len(tiles), self.cells**2, zone.slots), np.int32) for zone in zones}
+        self.tops = self.boxes[:, 2] + self.boxes[:, 5]
+        self.zone_of_slot = np.repeat(np.arange(len(zones)), [zone.slots for zone in zones])
+        self.depths = np.array([zone.depth for zone in zones])[self.zone_of_slot]
+        self.tables = {zone[1:3]: np.empty((len(tiles), self.cells**2, zone.slots), np.int32) for zone in zones}
         self.tabled = np.zeros(len(tiles), dtype=bool)
         # Askew, or the compiler would note that these shapes share the world's frame and never turn them.
         parked = {"pos": [1, 1, -500], "quat": [0.8, 0, 0, 0.6], "contype": 0, "conaffinity": 0}
@@ -120,15 +124,16 @@ class NearbyTerrain:
             self.field = batch.expand("geom_dataid")[:, field], shapes[0][:, field, 2], shapes[3][:, field]
 
     def update(self, tile: np.ndarray, anchors: np.ndarray) -> None:
-        """Refresh the simulations of robots on `tile` [N], with their zones at `anchors` [N, zones, 2]."""
+        """Refresh the simulations of robots on `tile` [N], with their zones at `anchors` [N, zones, 3]."""
         for index in set(tile[~self.tabled[tile]].tolist()):
             for (slots, reach), tables in self.tables.items():
                 table = nearest_boxes(self.tiles[index], slots, reach)
                 tables[index] = np.where(table < 0, 0, table + self.first_box[index])
             self.tabled[index] = True
-        ij = (anchors / CELL + self.cells / 2).astype(int).clip(0, self.cells - 1)
+        ij = (anchors[..., :2] / CELL + self.cells / 2).astype(int).clip(0, self.cells - 1)
         cell = ij[..., 0] * self.cells + ij[..., 1]
-        wanted = np.concatenate([self.tables[zone[1:]][tile, cell[:, k]] for k, zone in enumerate(self.zones)], axis=1)
+        wanted = np.concatenate([self.tables[zone[1:3]][tile, cell[:, k]] for k, zone in enumerate(self.zones)], axis=1)
+        wanted *= self.tops[wanted] > anchors[:, self.zone_of_slot, 2] - self.depths
         changed = np.nonzero(wanted != self.held)
         self.held, rows = wanted, self.boxes[wanted[changed]]
         for slots, values in zip(self.slots, (rows[:, :3], rows[:, 3:6], rows[:, 6:10], rows[:, 10]), strict=True):

@@ -36,7 +36,7 @@ class MujocoPhysics(Physics):
         self.batch = make_batch(self.model, count, threads)
         _vary(self.batch, *(values.cpu().numpy() for values in variation))
         self.terrain.attach(self.batch)
-        self.time, self.qpos, self.qvel, self.warm_start, self.forces = map(self.batch.bind, STATE)
+        self.time, self.qpos, self.qvel, self.forces = map(self.batch.bind, STATE)
         self.sensed = self.batch.bind("sensordata")
         self.sensors, self.targets = np.zeros(self.sensed.shape, np.float32), np.zeros((count, self.joints))
         self.fused_pos = torch.tensor(g1.MOTORS[robot.motors].default_pos[self.joints :]).float().expand(count, -1)
@@ -48,7 +48,7 @@ class MujocoPhysics(Physics):
         late, awake = np.arange(self.substeps) < delay.numpy()[:, None], self.awake
         control = np.where(late[..., None], previous[:, None], self.targets[:, None])
         self.forces[:, self.torso, :3] = 0 if torso_force is None else torso_force.numpy()
-        self.terrain.update(tile.numpy(), np.concatenate([feet_w.numpy()[..., :2], self.qpos[:, None, :2]], axis=1))
+        self.terrain.update(tile.numpy(), np.concatenate([feet_w.numpy(), self.qpos[:, None, :3]], axis=1))
         self.time[:] = 0
         try:
             self.batch.rollout(self.substeps, control[awake], ids=awake, record=())
@@ -77,7 +77,7 @@ class MujocoPhysics(Physics):
         self.targets[rows] = joint_pos[:, : self.joints]
         self.qpos[rows] = np.hstack([position, quat, joint_pos[:, : self.joints]])
         self.qvel[rows] = np.hstack([lin_vel, ang_vel, joint_vel[:, : self.joints]])
-        self.sensors[rows] = self.warm_start[rows] = 0
+        self.sensors[rows] = 0
 
     def keep_awake(self, mask: Tensor) -> None:
         self.awake = np.flatnonzero(mask.numpy())
@@ -87,7 +87,7 @@ class MujocoPhysics(Physics):
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
-            name: torch.tensor(getattr(self, name)) for name in ("qpos", "qvel", "warm_start", "sensors", "targets")
+            name: torch.tensor(getattr(self, name)) for name in ("qpos", "qvel", "sensors", "targets")
         }
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
@@ -104,7 +104,7 @@ def _zones(spec: mujoco.MjSpec) -> list[Zone]:
     parts = {geom.name: part_of(geom.parent.name) for geom in spec.geoms}
     legs = [[name for name, part in parts.items() if part in LEG_SHAPES and name.startswith(side)] for side in SIDES]
     upper = [name for name, part in parts.items() if part not in LEG_SHAPES]
-    return [Zone(leg, 7, 0.28) for leg in legs] + ([Zone(upper, 16, 0.6)] if upper else [])
+    return [Zone(leg, 7, 0.28, 0.2) for leg in legs] + ([Zone(upper, 16, 0.6, 1.0)] if upper else [])
 
 
 def _compile(spec: mujoco.MjSpec, robot: RobotConfig) -> mujoco.MjModel:
@@ -128,7 +128,7 @@ def _compile(spec: mujoco.MjSpec, robot: RobotConfig) -> mujoco.MjModel:
             spec.add_pair(geomname1=left, geomname2=right)
     spec.memory = 4 << 20
     spec.option.iterations, spec.option.tolerance = 10, 1e-4
-    for flag in ("ISLAND", "AUTORESET"):
+    for flag in ("ISLAND", "AUTORESET", "WARMSTART"):  # at this step, trying a warm start costs more than it saves
         spec.option.disableflags |= int(getattr(mujoco.mjtDisableBit, f"mjDSBL_{flag}"))
     model = spec.compile()
     model.vis.global_.bvactive = 0
