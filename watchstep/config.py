@@ -62,7 +62,7 @@ class TerrainConfig(Settings):
     """The terrain mix and its curriculum."""
 
     prefix = "terrain."
-    kinds: Names = ("lab", "lanes")  # names from terrain/catalog.py; these two are our mixes, and "train" the paper's
+    kinds: Names = ("lab", "courses")  # names from terrain/catalog.py; these two are our mixes, and "train" the paper's
     variants: Annotated[int, Within(1, 8)] = 2  # random tiles per kind and level
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4  # an episode that gets this far moves up a level
@@ -127,8 +127,8 @@ class RewardConfig(Settings):
     waist_deviation: Weight = 0.0
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
+    near_stop: Weight = -0.3
     action_acc: Weight = -0.1
-    near_stop: Weight = -0.4
     power: Weight = -0.0025
     landing: Weight = -1.3
     high_step: Weight = -6.0
@@ -145,6 +145,7 @@ class RewardConfig(Settings):
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
     enough_clearance: Annotated[float, Within(0.01, 1)] = 0.05  # metres, for the term `clearance`
     early_share: Share = 0.15  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
+    uneven_share: Share = 0.35  # of the same weights, where the terrain along the command is not level
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # of the sum, so that falling never beats carrying on. Fall penalties come on top
 
@@ -175,10 +176,10 @@ class RandomisationConfig(Settings):
     prefix = "randomisation."
     friction: tuple[Annotated[float, Within(0.05, 5)], Annotated[float, Within(0.05, 5)]] = (0.45, 1.1)  # from, to
     link_mass: Annotated[float, Within(0, 0.9)] = 0.0  # +- this share, for each link
-    torso_mass: Annotated[float, Within(0, 0.9)] = 0.125  # likewise, on top
+    torso_mass: Annotated[float, Within(0, 0.9)] = 0.25  # likewise, on top
     torso_com: Share = 0.015  # metres along each axis
     leg_gains: Annotated[float, Within(0, 0.9)] = 0.1  # +- this share of each stiffness and damping
-    max_delay: Annotated[float, Within(0, STEP_DT)] = 0.01  # of the targets, in whole physics steps, per episode
+    max_delay: Annotated[float, Within(0, STEP_DT)] = 0.02  # of the targets, in whole physics steps, per episode
     push_speed: Size = 0.25  # the most that a push adds, in x and in y
     push_every_s: Seconds = 5.0
     steady_force: Size = 0.0  # newtons on the torso along each axis, per episode

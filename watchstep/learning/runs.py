@@ -32,6 +32,7 @@ MAX_BYTES = 4 << 30
 MAY_CHANGE_ON_RESUME = ("steps", "threads", "device", "checkpoint_every_s")
 NETWORKS = ("actor_state_dict", "fpm_state_dict", "view_state_dict")
 POLICY_KEYS = ("format_version", "config", "user_parts", "earlier_steps", *PROGRESS, *NETWORKS)
+FOR_FINE_TUNING = ("critic_state_dict", "background_state_dict")
 
 
 def folder_of(run: str | Path) -> Path:
@@ -196,12 +197,12 @@ class Run(RunInfo):
         return self.policy.observer.view.fpm
 
     def publish(self, folder: str | Path) -> Path:
-        """Write a small copy that loads, evaluates and exports like the run, but cannot be resumed."""
+        """Write a small copy that loads, evaluates, exports and fine-tunes like the run, but cannot be resumed."""
         folder, content = Path(folder).expanduser(), read_checkpoint(self.checkpoint)
         files = {folder / "config.yaml": self.config.to_yaml().encode()}
         with contextlib.suppress(InputError):  # a run that has lost its metrics is published without them
             files[folder / "metrics.csv"] = self.metrics.to_csv(index=False, float_format="%.4g").encode()
-        policy = {key: content[key] for key in POLICY_KEYS if key in content}
+        policy = {key: content[key] for key in (*POLICY_KEYS, *FOR_FINE_TUNING) if key in content}
         files[folder / f"model_{self.iteration}.pt"] = _serialised(policy)
         for path in (*checkpoints(folder), *files):
             if path.exists() and path.read_bytes() != files.get(path):

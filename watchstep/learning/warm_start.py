@@ -23,6 +23,8 @@ FROM_FPM_FILE = ("observation.fpm", "fpm.class_name", "fpm.hidden")
 """The settings that a fitted model brings with it."""
 SHAPING = ("perception", "observation.", "ppo.hidden", "robot.driven", "robot.pace")
 """The settings that can change a network's shape."""
+BATCH = ("ppo.robots", "ppo.rollout_steps", "ppo.minibatches", "fpm.refit_every", "fpm.samples", "terrain.variants")
+"""`pretrained` has these for a machine of 16 cores. A run that starts from it takes the defaults."""
 GENTLE_RATE = 1e-4
 """The rate to start from where the source's is not stored. A trained policy does not survive the usual one."""
 
@@ -31,8 +33,8 @@ log = logging.getLogger("watchstep")
 
 def inherited_config(init: str | Path) -> Config:
     """The settings of the run `init`, but for its length and the machine that it ran on."""
-    defaults = Config().flat()
-    return runs.inspect(init)[0].config.override({key: defaults[key] for key in runs.MAY_CHANGE_ON_RESUME})
+    defaults, keys = Config().flat(), (*runs.MAY_CHANGE_ON_RESUME, *(BATCH if init == "pretrained" else ()))
+    return runs.inspect(init)[0].config.override({key: defaults[key] for key in keys})
 
 
 def with_inherited_settings(config: Config, stored: Config | None) -> Config:
@@ -97,6 +99,9 @@ def load_policy(policy: Policy) -> bool:
     if config.fpm.file and view.fpm is None:
         raise InputError(f"The method {config.perception!r} has no foothold model to take from {config.fpm.file}.")
     if view.fpm is None:
+        ours, theirs = policy.observer.background, source.policy.observer.predictor if source else None
+        if ours and ours.fpm is not None and theirs and theirs.fpm is not None and _takes_over(ours.fpm, theirs.fpm):
+            ours.fitted.copy_(theirs.fitted)
         return False
     if config.fpm.file and not (source and source.config.fpm.file == config.fpm.file):
         model = read_fpm(config.fpm.file)

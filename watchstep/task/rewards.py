@@ -20,8 +20,8 @@ from watchstep.task.state import EnvState
 Term = Callable[[EnvState], Tensor]
 FALL_PENALTIES = ("termination", "fall_cost")
 """These are added after `rewards.floor_at_zero`, which would take them away."""
-GENTLE_GAIT = ("action_acc", "near_stop", "power", "landing", "high_step")
-"""These start at `rewards.early_share` of their weights: in full, they keep a beginner from trying a step."""
+GENTLE_GAIT = ("action_acc", "power", "landing", "high_step")
+"""The terms whose weights `gentleness` scales."""
 
 
 def reward_term(function: Term) -> Term:
@@ -37,6 +37,15 @@ def weights(config: Config) -> dict[str, float]:
     """The weight of each term that a run uses."""
     named = {TERMS.spelling(name): weight for name, weight in config.rewards.weights().items()}
     return named | ({"fall_cost": -config.ppo.fall_cost / STEP_DT} if config.ppo.fall_cost else {})
+
+
+def gentleness(env: EnvState) -> Tensor:
+    """A factor [N] on the `GENTLE_GAIT` terms. In full, they keep a beginner from trying a step, or a high one."""
+    settings, direction = env.config.rewards, torch.nn.functional.normalize(env.command[:, :2], dim=1)
+    along = torch.linspace(-0.3, 0.6, 8, device=direction.device)
+    heights = env.height_map(direction[:, :1] * along, direction[:, 1:] * along)
+    factor = torch.where(heights.amax(1) - heights.amin(1) > 0.04, settings.uneven_share, 1.0)
+    return factor * (1 - (1 - settings.early_share) * (1 - env.annealing)) if env.config.ppo.settle_by else factor
 
 
 @reward_term

@@ -95,8 +95,7 @@ class Task(Buffers):
         self.terminations = self._checked(TERMINATIONS, names)
         self.rewards = self._checked(REWARDS, sorted(weights, key=lambda name: name in rewards.FALL_PENALTIES))
         self.weights = self.tick.new_tensor([weights[name] for name in self.rewards])[:, None]
-        late = [(name in rewards.GENTLE_GAIT) * (1 - config.rewards.early_share) for name in self.rewards]
-        self.late_weights = self.weights * self.tick.new_tensor(late)[:, None] * bool(config.ppo.settle_by)
+        self.gentle = [row for row, name in enumerate(self.rewards) if name in rewards.GENTLE_GAIT]
         self.floored = sum(name not in rewards.FALL_PENALTIES for name in weights) * config.rewards.floor_at_zero
         self.critic = CriticObserver(config, self.env).to(device) if training else None
         remembered = observer.history_size + (self.critic.terms.history_size if self.critic else 0)
@@ -114,7 +113,7 @@ class Task(Buffers):
         return {name: registry[name] for name in names}
 
     def replayed(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A faster `method` of this task that gives the same bits or, if it runs any of a user's code, `method` itself."""
+        """A faster `method` that gives the same bits or, if it runs any of a user's code, `method` itself."""
         observing = [self.observer, *([self.critic] if self.critic else [])]
         modules = [module for part in observing for module in part.modules()]
         terms = [term for group in modules if isinstance(group, ObservationGroup) for term in group.terms.values()]
@@ -123,10 +122,17 @@ class Task(Buffers):
             "reward": list(self.rewards.values()),
             "observe": [*modules, *(term.function for term in terms)],
         }
-        if not all(part.__module__.startswith(("watchstep.", "torch.")) for part in code.get(method.__name__, [])):
+        hooked = method.__name__ == "observe" and any(m._forward_hooks or m._forward_pre_hooks for m in modules)
+        if hooked or not all(
+            part.__module__.startswith(("watchstep.", "torch.")) for part in code.get(method.__name__, [])
+        ):
             return method
-        buffers = [(part._buffers, name) for part in self.modules() if isinstance(part, Buffers) for name in part._buffers]
-        return Replayed(method, [*buffers, *((vars(self), name) for name in ("state", "env", "observation", "exploded"))])
+        buffers = [
+            (part._buffers, name) for part in self.modules() if isinstance(part, Buffers) for name in part._buffers
+        ]
+        return Replayed(
+            method, [*buffers, *((vars(self), name) for name in ("state", "env", "observation", "exploded"))]
+        )
 
     def act(self, output: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
@@ -138,6 +144,10 @@ class Task(Buffers):
         self.tick = actions.clock.advance(self.tick, self.commands.value, self.pace_action, self.env.base_lin_vel_b)
         self.joint_targets = actions.joint_targets(self.action, self.tick)
         return self.joint_targets
+
+    def push(self) -> Tensor:
+        """The change [N, 2] in each base's velocity in this step: mostly zero."""
+        return self.events.push() * self.terrain.tiles.push_scale[self.terrain.tile, None]
 
     def terminate(self, state: RobotState) -> tuple[Tensor, Tensor]:
         """Take the state after the physics, and return which episodes ended in a fall, and which timed out."""
@@ -159,8 +169,11 @@ class Task(Buffers):
 
     def reward(self) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the step's reward [N], and a report: each weighted term's mean per second, and how episodes stand."""
-        weights = self.weights - self.late_weights * (1 - self.annealing)
-        terms = torch.stack([term(self.env).float() for term in self.rewards.values()]) * weights
+        values = [term(self.env).float() for term in self.rewards.values()]
+        if self.gentle:
+            factor = rewards.gentleness(self.env)
+            values = [value * factor if row in self.gentle else value for row, value in enumerate(values)]
+        terms = torch.stack(values) * self.weights
         total = terms[: self.floored].sum(0).clamp(min=0) + terms[self.floored :].sum(0)
         report = {"reward_terms": terms.mean(1), "fell": self.env.terminated, "exploded": self.exploded}
         return total * STEP_DT, report | {"episode_steps": self.episode_steps.clone()}

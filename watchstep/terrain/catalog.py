@@ -135,10 +135,12 @@ def _ledges(extent: float, d: float, rng: Generator) -> Tile:
 
 
 def _flight(sign: int) -> Terrain:
-    return _lane(lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.11, 0.27), rng.uniform(0.26, 0.34)))
+    return _lane(
+        lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.11, 0.27), rng.uniform(0.26, 0.34))
+    )
 
 
-LANES = {  # crossed forwards, as a robot with a head camera would
+COURSES = {  # but for the last two, lanes: crossed forwards, as a robot with a head camera would
     "beam": _lane(_beam),
     "stone_row": _lane(_stone_row),
     "trenches": _lane(_trenches),
@@ -146,9 +148,12 @@ LANES = {  # crossed forwards, as a robot with a head camera would
     "flight_up": _flight(+1),
     "flight_down": _flight(-1),
     "hurdles": _lane(lambda extent, d, rng: shapes.hurdles(extent, rng, ramp(d, 0.01, 0.08, 0.25))),
-    "floor": TRAINING["flat"],
+    "rubble": Terrain(
+        lambda extent, d, rng: shapes.boxes(extent, rng, ramp(d, 0.005, 0.03, 0.15), rng.uniform(0.22, 0.3))
+    ),
+    "floor": Terrain(lambda extent, d, rng: replace(shapes.flat(extent), push_scale=ramp(d, 1, 2, 6))),
 }
-LANE_SHARES = {
+COURSE_SHARES = {
     "beam": 0.06,
     "stone_row": 0.11,
     "trenches": 0.12,
@@ -156,9 +161,10 @@ LANE_SHARES = {
     "flight_up": 0.06,
     "flight_down": 0.04,
     "hurdles": 0.04,
-    "floor": 0.08,
+    "rubble": 0.05,
+    "floor": 0.09,
 }
-MIXES = {"lab": LAB_SHARES, "lanes": LANE_SHARES}
+MIXES = {"lab": LAB_SHARES, "courses": COURSE_SHARES}
 UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
     "pallets": Terrain(
         lambda extent, d, rng: shapes.pallets(extent, rng, np.radians(ramp(d, 0, 10, 30)), ramp(d, 0, 0.02, 0.08))
@@ -170,11 +176,11 @@ UNSEEN = {  # at difficulty 0.5 these are the locomotion benchmark's
         lambda extent, d, rng: shapes.gaps(extent, rng, ramp(d, 0.05, 0.1, 0.3), 0.4, ramp(d, 0, 0.02, 0.08))
     ),
 }
-TERRAINS.update(TRAINING | OURS | LANES | UNSEEN)  # add an entry to use a terrain of your own by name
+TERRAINS.update(TRAINING | OURS | COURSES | UNSEEN)  # add an entry to use a terrain of your own by name
 
 
 def resolve(names: Sequence[str], file: Terrain | None = None) -> dict[str, Terrain]:
-    """Look up terrains by name. `train` is the paper's training mix, `lab` and `lanes` ours, and `file` the one given."""
+    """Look up terrains by name. `train` is the paper's mix, `lab` and `courses` are ours, and `file` the one given."""
     known = dict(TERRAINS) | ({"file": file} if file else {})
     found: dict[str, Terrain] = {}
     for name in names:

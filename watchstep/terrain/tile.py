@@ -40,6 +40,7 @@ class Tile:
         rim: the lowest ground meant for walking on, if the tile has holes.
         start_radius: the robot may start this far from the centre, in x and in y.
         lane: whether it is to be crossed along +x. Training then starts robots facing that way, and steers them.
+        push_scale: a factor on training's pushes, for terrain with room to stagger.
     """
 
     extent: float
@@ -49,6 +50,7 @@ class Tile:
     rim: float = -np.inf
     start_radius: float = 0.6
     lane: bool = False
+    push_scale: float = 1.0
 
     @property
     def solids(self) -> np.ndarray:

@@ -32,13 +32,12 @@ class TileSet:
             grid[1:-1, 1:-1] = torch.from_numpy(tile.raster()).clamp(min=BOTTOMLESS)
         self.rim = torch.tensor([tile.rim for tile in tiles], dtype=torch.float32)
         self.start_radius = torch.tensor([tile.start_radius for tile in tiles], dtype=torch.float32)
+        self.push_scale = torch.tensor([tile.push_scale for tile in tiles], dtype=torch.float32)
         self.lane = torch.tensor([tile.lane for tile in tiles])
         self.has_lanes = bool(self.lane.any())
 
     def to(self, device: str) -> None:
-        self.grids, self.rim, self.start_radius, self.lane = (
-            part.to(device) for part in (self.grids, self.rim, self.start_radius, self.lane)
-        )
+        vars(self).update({name: part.to(device) for name, part in vars(self).items() if isinstance(part, Tensor)})
 
     def height(self, tile: Tensor, x_w: Tensor, y_w: Tensor) -> Tensor:
         """The ground's height at points [N, P] on the tiles [N]; NaN beyond a tile's edge."""

@@ -77,7 +77,7 @@ class G1Env(DirectRLEnv):
     def _pre_physics_step(self, actions: Tensor) -> None:
         task, self.substep = self.task, 0
         self.physics.start_step(task.act(actions), task.events.torso_force(task.terrain.mean_level()))
-        self.physics.push(task.events.push())
+        self.physics.push(task.push())
 
     def _apply_action(self) -> None:
         self.physics.drive(late=self.task.events.delay > self.substep)

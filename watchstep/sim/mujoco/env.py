@@ -27,7 +27,7 @@ class MujocoEnv(Env):
     def act(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The joint targets, the pushes and the force on the torso."""
         task = self.task
-        return task.act(actions), task.events.push(), task.events.torso_force(task.terrain.mean_level())
+        return task.act(actions), task.push(), task.events.torso_force(task.terrain.mean_level())
 
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         task, (targets, push, force) = self.task, self.phases["act"](actions)

@@ -86,9 +86,7 @@ class MujocoPhysics(Physics):
         self.qvel[:, :2] += velocity_w.numpy()
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: torch.tensor(getattr(self, name)) for name in ("qpos", "qvel", "sensors", "targets")
-        }
+        return {name: torch.tensor(getattr(self, name)) for name in ("qpos", "qvel", "sensors", "targets")}
 
     def load_state_dict(self, saved: dict[str, Tensor]) -> None:
         for name, values in saved.items():  # a migrated checkpoint has only the feet's sensors
