@@ -17,24 +17,31 @@ from watchstep.task.task import Task
 
 HERE = Path(__file__).parent
 COMMANDS = torch.tensor([[0.7, 0, 0], [0.4, 0.3, -0.3], [-0.5, 0.1, 0.2], [0, 0, 0]])
-STORED = ["v1", "v2", "v3", "pretrained"]
+STORED = ["v1", "v2", "v3", "published-v3"]
+LAB_OF_0_4 = {  # those of the changelog's settings that bear on one trajectory
+    "robot.smoothing": 0,
+    "rewards": {"clearances": (0, 0.07), "overspeed": 1},
+    "observation": {"encoding": "foot", "footing": True, "hints": False},
+}
 with np.load(HERE / "pinned/trajectory.npz") as file:
     STATES = [RobotState(*fields) for fields in zip(*map(torch.from_numpy, file.values()), strict=True)]
 
 
 def policy_of(name):
     if name in STORED:
-        return watchstep.load(name if name == "pretrained" else HERE / "stored" / name / "run").policy
+        return watchstep.load(HERE / "published/v3" if name == "published-v3" else HERE / "stored" / name / "run").policy
     preset, method = name.split("-")
-    return Policy(watchstep.Config.from_preset(preset).override({"perception": method}))
+    config = watchstep.Config.from_preset(preset).override({"perception": method})
+    return Policy(config.override(LAB_OF_0_4) if preset == "lab" else config)
 
 
 @pytest.mark.parametrize("name", [*STORED, "paper-fpm", "lab-hm", "lab-wild", "lab-naive"])
 @torch.no_grad()
 def test_observations_rewards_and_falls_are_as_they_were(name):
     pinned, policy = dict(np.load(HERE / f"pinned/{name}.npz")), policy_of(name)
+    config = trial_config(policy.config, 1).override({"robot.ankle_torque": 50})
     tiles = {kind: [watchstep.make_tile(kind, 0.5)] for kind in ("stairs_up", "stones", "boxes", "ditch")}
-    task = Task(trial_config(policy.config, 1), policy.observer, TileAssignment.of(tiles, 4), seed=0)
+    task = Task(config, policy.observer, TileAssignment.of(tiles, 4), seed=0)
     task.commands.hold(COMMANDS)
     task.tick[:] = torch.tensor([12.0, 33, 3, 17]) * bool(task.actions.clock.period)
     task.observe(STATES[0])

@@ -10,7 +10,7 @@ from watchstep import Config, make_tile
 from watchstep.config import NO_REWARDS
 from watchstep.registry import TERMINATIONS
 from watchstep.robot import g1
-from watchstep.task.rewards import TERMS
+from watchstep.task.rewards import TERMS, gentleness
 from watchstep.terrain.tile import Tile, box
 
 KERB = Tile(10.0, box([0, 3.25], 0, [10, 6], 10, [0, 0.05], -1), rim=0.0)  # 5 cm high, from x = 0.25 on
@@ -36,7 +36,7 @@ CASES = [
     ("track_velocity", {"target_velocity_h": [0.8, 0], "base_lin_vel_h": [0.4, 0.2]}, math.exp(-1)),
     ("track_yaw_rate", {**WALK, "base_ang_vel_b": [9, 9, -0.2]}, math.exp(-0.2)),
     ("progress", {"target_velocity_h": [0.5, 0], "tracking_error": [-0.5, 0.3, 0]}, 0),
-    ("progress", {"target_velocity_h": [0.5, 0], "tracking_error": [0.1, 0, 0]}, 0.8),
+    ("progress", {"target_velocity_h": [0.5, 0], "tracking_error": [0.1, 0, 0]}, 1 - 0.4 * 0.2),
     ("progress", {"tracking_error": [0.15, 0.2, 0]}, 0.5),
     ("turning", {"tracking_error": [9, 9, -0.2]}, 0.3),
     ("turning", {"tracking_error": [0, 0, 3]}, -0.5),
@@ -49,9 +49,10 @@ CASES = [
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [False, True]}, 1),
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [True, True]}, 0),
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [True, False]}, -1),
-    ("clearance", {**WALK, **soles(0, 0.035), "swing_phase": [0.5, 0]}, 0.5),
-    ("clearance", {**WALK, **soles(0.15, 0.064), "swing_phase": [0, 1 / 6]}, 0.2 * 0.5),  # the kerb is just ahead
+    ("clearance", {**WALK, **soles(0, 0.03), "swing_phase": [0.5, 0]}, 0.5),
+    ("clearance", {**WALK, **soles(0.15, 0.062), "swing_phase": [0, 1 / 6]}, 0.2 * 0.5),  # the kerb is just ahead
     ("clearance", {**WALK, **soles(0.15, 0.084), "swing_phase": [5 / 6, 0]}, 0.5),  # late, only what is under it counts
+    ("clearance", {**WALK, **soles(0.15, 0.02), "swing_phase": [0.5, 0]}, -0.5),
     ("tilt", {"gravity_b": [0.36, 0.48, -0.8]}, 0.36),
     ("roll_pitch_rate", {"base_ang_vel_b": [1, -2, 9]}, 5),
     ("vertical_velocity", {"base_lin_vel_b": [9, 9, -0.3]}, 0.09),
@@ -63,8 +64,15 @@ CASES = [
     ("arm_deviation", bent(left_shoulder_pitch=-0.3, right_wrist_yaw=0.1, waist_pitch=1), 0.4),
     ("action_rate", {"last_action": [0.3] * 12, "previous_action": [-0.2] * 12}, 3),
     ("pace", {"pace_action": -0.4}, 0.16),
-    # The knee: 150 x 0.1 - 4 x 1 = 11 N m. The ankle would need 40 x 2, and has 50.
-    ("torque", {**bent(left_knee=-0.1, left_ankle_roll=-2), "joint_vel": joints(left_knee=1)}, 11**2 + 50**2),
+    # The knee: 150 x 0.1 - 4 x 1 = 11 N m. The ankle would need 40 x 2, and has 35.
+    ("torque", {**bent(left_knee=-0.1, left_ankle_roll=-2), "joint_vel": joints(left_knee=1)}, 11**2 + 35**2),
+    ("power", {**bent(left_knee=-0.1), "joint_vel": joints(left_knee=1, right_knee=-2)}, 11 * 1 + 8 * 2),
+    ("action_acc", {"action_acc": [0.5] * 12}, 3),
+    ("near_stop", {"joint_targets": joints(left_ankle_roll=0.2218, left_knee=1, right_knee=-0.087267)}, 0.6 + 1),
+    ("landing", {"feet_vel_w": [[9, 9, -0.5], [0, 0, -9]], "sole_clearance": [[0.02] + [1] * 4, [0.04] * 5]}, 0.25),
+    ("landing", {"feet_vel_w": [[0, 0, 1]] * 2, "sole_clearance": [[0] * 5] * 2}, 0),
+    ("high_step", {**WALK, "feet_pos_w": [[-1, 0, 0.1], [-1, 0, 0]]}, 0.03),
+    ("high_step", {**WALK, "feet_pos_w": [[0, 0, 0.14], [0, 0, 0]]}, 0.02),  # the kerb is within reach
     ("acceleration", {"joint_acc": joints(left_knee=3, waist_yaw=-4)}, 25),
     ("slip", {"feet_vel_w": [[0.3, 0.4, 9], [9, 9, 9]], "foot_contact": [True, False]}, 0.25),
     ("overhang", {"sole_clearance": [[0, 0.04, 0.05, 2, 0], [1] * 5], "foot_contact": [True, False]}, 0.4),
@@ -110,6 +118,12 @@ def test_a_termination_by_hand(at_rest, name, field, within, past):
     assert [TERMINATIONS[name].function(changed(at_rest, {field: x})).item() for x in (within, past)] == [False, True]
 
 
+def test_a_gentle_gait_counts_less_early_in_training_and_before_a_kerb(at_rest):
+    cases = [([0, 0.5, 0], 1.0), ([0, 0.5, 0], 0.0), ([0.5, 0, 0], 1.0), ([0.5, 0, 0], 0.5)]  # beside it, and towards it
+    factors = [gentleness(changed(at_rest, {"command": way, "annealing": share})) for way, share in cases]
+    assert torch.cat(factors).tolist() == pytest.approx([1, 0.15, 0.35, 0.35 * 0.575])
+
+
 def test_every_term_has_a_case():
     for registry, cases in ((TERMS, CASES), (TERMINATIONS, ENDINGS)):
         assert {name for name in registry if not registry.source(name)} == {case[0] for case in cases}
@@ -136,7 +150,7 @@ def test_the_floor_takes_away_no_fall_penalty_and_both_are_logged():
     weights = NO_REWARDS | {"tilt": -4, "termination": -20}
     with calm_env([make_tile("flat")], config=Config(), rewards=weights) as env:
         task, state = env.task, stand(env)
-        task.annealing = 0.5
+        task.annealing.fill_(0.5)
         task.terminate(state._replace(base_quat=torch.tensor([[0.5**0.5, 0.5**0.5, 0, 0]])))
         total, report = task.reward()
     logged = dict(zip(task.rewards, report["reward_terms"].tolist(), strict=True))

@@ -105,6 +105,6 @@ def _to_version_5(content: Checkpoint) -> None:
         "observation": {"hints": False},
         "ppo": {"hint_loss": 0.0, "smoothness": 0.0},
     }
-    settings["rewards"] |= {"enough_clearance": 0.07, "early_share": 1.0, "uneven_share": 1.0}
+    settings["rewards"] |= {"overspeed": 1.0, "clearances": (0.0, 0.07), "early_share": 1.0, "uneven_share": 1.0}
     _add(content, settings, "previous_action", like="action")
     content.get("env", {}).get("physics", {}).pop("warm_start", None)

@@ -68,7 +68,7 @@ def progress(env: EnvState) -> Tensor:
     asked = env.target_velocity_h.square().sum(1)
     excess = (env.tracking_error[:, :2] * env.target_velocity_h).sum(1) / asked.clamp(min=0.01)
     creep = env.tracking_error[:, :2].norm(dim=1) / 0.5
-    return 1 - torch.where(asked < 0.01, creep, excess.abs()).clamp(max=2)
+    return 1 - torch.where(asked < 0.01, creep, torch.maximum(-excess, env.config.rewards.overspeed * excess)).clamp(max=2)
 
 
 @reward_term
@@ -103,14 +103,18 @@ def gait(env: EnvState) -> Tensor:
 
 @reward_term
 def clearance(env: EnvState) -> Tensor:
-    """The swinging sole's height over the terrain under it and, early in the swing, 14 cm ahead, until it is enough."""
+    """The swinging sole's height over the terrain under it and, early in the swing, 14 cm ahead.
+
+    It counts within `rewards.clearances`, and is 1 at the upper one. Below 0, the foot is heading for a riser.
+    """
     direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
     dx, dy = rotate(direction[:, 0], direction[:, 1], *env.heading)
     x, y, z = env.soles_pos_w.unbind(-1)
     ahead = z - env.terrain_height(x + 0.14 * dx[:, None, None], y + 0.14 * dy[:, None, None])
     early = env.swing_phase[..., None] < 0.6
     height = torch.where(early, torch.minimum(env.sole_clearance, ahead), env.sole_clearance).amin(-1)
-    return ((height / env.config.rewards.enough_clearance).clamp(0, 1) * (math.pi * env.swing_phase).sin()).sum(1)
+    least, enough = env.config.rewards.clearances
+    return ((height / enough).clamp(least / enough, 1) * (math.pi * env.swing_phase).sin()).sum(1)
 
 
 @reward_term

@@ -158,7 +158,7 @@ COURSE_SHARES = {
     "stone_row": 0.11,
     "trenches": 0.12,
     "ledges": 0.06,
-    "flight_up": 0.06,
+    "flight_up": 0.1,
     "flight_down": 0.04,
     "hurdles": 0.04,
     "rubble": 0.05,
