@@ -121,7 +121,7 @@ def test_a_termination_by_hand(at_rest, name, field, within, past):
 def test_a_gentle_gait_counts_less_early_in_training_and_before_a_kerb(at_rest):
     cases = [([0, 0.5, 0], 1.0), ([0, 0.5, 0], 0.0), ([0.5, 0, 0], 1.0), ([0.5, 0, 0], 0.5)]  # beside it, and towards it
     factors = [gentleness(changed(at_rest, {"command": way, "annealing": share})) for way, share in cases]
-    assert torch.cat(factors).tolist() == pytest.approx([1, 0.15, 0.35, 0.35 * 0.575])
+    assert torch.cat(factors).tolist() == pytest.approx([1, 0.1, 0.2, 0.2 * 0.55])
 
 
 def test_every_term_has_a_case():

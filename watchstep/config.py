@@ -128,10 +128,10 @@ class RewardConfig(Settings):
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
     near_stop: Weight = -0.3
-    action_acc: Weight = -0.1
-    power: Weight = -0.0025
-    landing: Weight = -1.3
-    high_step: Weight = -6.0
+    action_acc: Weight = -0.15
+    power: Weight = -0.004
+    landing: Weight = -3.0
+    high_step: Weight = -10.0
     pace: Weight = -0.3
     torque: Weight = 0.0
     acceleration: Weight = 0.0
@@ -145,8 +145,8 @@ class RewardConfig(Settings):
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
     overspeed: Share = 0.4  # what `progress` loses by going too fast, as a share of that for too slow
     clearances: tuple[Annotated[float, Within(-1, 0)], Annotated[float, Within(0.01, 1)]] = (-0.15, 0.06)  # metres
-    early_share: Share = 0.15  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
-    uneven_share: Share = 0.35  # of the same weights, where the terrain along the command is not level
+    early_share: Share = 0.1  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
+    uneven_share: Share = 0.2  # of the same weights, where the terrain along the command is not level
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
     floor_at_zero: bool = True  # of the sum, so that falling never beats carrying on. Fall penalties come on top
 
@@ -180,7 +180,7 @@ class RandomisationConfig(Settings):
     torso_mass: Annotated[float, Within(0, 0.9)] = 0.25  # likewise, on top
     torso_com: Share = 0.04  # metres along each axis
     leg_gains: Annotated[float, Within(0, 0.9)] = 0.1  # +- this share of each stiffness and damping
-    max_delay: Annotated[float, Within(0, STEP_DT)] = 0.02  # of the targets, in whole physics steps, per episode
+    max_delay: Annotated[float, Within(0, STEP_DT)] = 0.01  # of the targets, in whole physics steps, per episode
     push_speed: Size = 0.25  # the most that a push adds, in x and in y
     push_every_s: Seconds = 5.0
     steady_force: Size = 0.0  # newtons on the torso along each axis, per episode
@@ -237,7 +237,7 @@ class PpoConfig(Settings):
     gamma: Share = 0.98  # the discount
     lam: Share = 0.9  # GAE's lambda
     clip: Share = 0.2  # of the probability ratio
-    entropy: Share = 0.01  # the weight of the entropy bonus
+    entropy: Share = 0.006  # the weight of the entropy bonus
     settle_by: Annotated[int, Within(0, 10**12)] = 12_000_000  # steps by which annealing ends; 0 for no annealing
     fall_cost: Size = 4.0  # what a fall costs by then: the reward term `fall_cost`
     hint_loss: Size = 2.0  # the weight of the auxiliary loss, by which the actor learns to predict `observation.hints`

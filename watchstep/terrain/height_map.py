@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 from numpy.random import Generator
 from PIL.PngImagePlugin import PngImageFile
@@ -107,6 +106,8 @@ class HeightMap:
 
 def _read_image(path: Path, black_is_unknown: bool) -> np.ndarray:
     """Shades from 0 for black to 1 for white."""
+    import imagecodecs  # only here, so that training does not need it
+
     try:
         with PngImageFile(path) as header:  # Pillow reads the size without decoding, but would cut 16 bits to 8
             check_shape(path, header.size)
