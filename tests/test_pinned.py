@@ -29,10 +29,14 @@ with np.load(HERE / "pinned/trajectory.npz") as file:
 
 def policy_of(name):
     if name in STORED:
-        return watchstep.load(HERE / "published/v3" if name == "published-v3" else HERE / "stored" / name / "run").policy
+        return watchstep.load(
+            HERE / "published/v3" if name == "published-v3" else HERE / "stored" / name / "run"
+        ).policy
     preset, method = name.split("-")
     config = watchstep.Config.from_preset(preset).override({"perception": method})
-    return Policy(config.override(LAB_OF_0_4) if preset == "lab" else config)
+    return Policy(
+        config.override(LAB_OF_0_4) if preset == "lab" else config.override({"rewards": LAB_OF_0_4["rewards"]})
+    )
 
 
 @pytest.mark.parametrize("name", [*STORED, "paper-fpm", "lab-hm", "lab-wild", "lab-naive"])

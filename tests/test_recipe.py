@@ -74,7 +74,7 @@ def test_on_a_lane_robots_start_along_it_and_are_steered_to_its_middle():
 
 def test_the_camera_sees_no_hole_and_nothing_just_behind_an_edge():
     tile = shapes.walkway(10, [(0.3, 0.7, 2, 0), (0, 3, 2, -0.6)], None)  # a gap from x = 1 to 1.3, a drop at 2
-    with calm_env([tile], 2, **{"noise.faulty_every": 1}) as env:
+    with calm_env([tile], 2, noise={"faulty_every": 1, "camera": True}) as env:
         task = env.task
         task.commands.hold(torch.tensor([[0.5, 0, 0]] * 2))
         task.observe(stand(env, [[0.5, 0], [1.5, 0]]))

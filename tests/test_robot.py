@@ -45,7 +45,9 @@ def test_agrees_with_unitrees_file(outside):
     assert [theirs.body(i).name for i in range(31)] == [ours.body(i).name for i in range(31)]
     np.testing.assert_allclose(ours.body_mass, theirs.body_mass)
     np.testing.assert_allclose(ours.jnt_range[1:], theirs.jnt_range[1:])
-    np.testing.assert_allclose(ours.actuator_forcerange, theirs.jnt_actfrcrange[1:])
+    limits = theirs.jnt_actfrcrange[1:].copy()
+    limits[[4, 5, 10, 11, 13, 14]] = -35, 35  # the ankles and the waist's roll and pitch, as in Unitree's URDFs
+    np.testing.assert_allclose(ours.actuator_forcerange, limits)
     for pose, quat in zip(random_poses(50), np.random.default_rng(1).normal(size=(50, 4)), strict=True):
         a, b = (posed(model, pose, quat / np.linalg.norm(quat)) for model in (ours, theirs))
         np.testing.assert_allclose(soles(a), soles(b), atol=1e-6)

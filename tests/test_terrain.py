@@ -228,7 +228,7 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
         start.joint_pos[:, :12] += torch.tensor(rng.uniform(-0.25, 0.25, (60, 12)))
         env.physics.place(torch.ones_like(env.task.nobody), start)
         env.observe()
-        anchors = torch.cat([env.task.env.feet_pos_w[..., :2], xy[:, None]], dim=1).numpy()
+        anchors = torch.cat([env.task.env.feet_pos_w, start.base_pos_w[:, None]], dim=1).numpy()
         env.physics.terrain.update(np.zeros(60, int), anchors)
         for sim, qpos in enumerate(env.physics.qpos):
             near, expected = depths(env.physics.batch.get_model(sim), qpos), depths(whole, qpos)

@@ -143,8 +143,8 @@ class RewardConfig(Settings):
     termination: Weight = -40.0
     velocity_width: Annotated[float, Within(0.001, 100)] = 0.2  # w in exp(-error^2 / w)
     yaw_rate_width: Annotated[float, Within(0.001, 100)] = 0.8  # likewise
-    overspeed: Share = 0.4  # what `progress` loses by going too fast, as a share of that for too slow
-    clearances: tuple[Annotated[float, Within(-1, 0)], Annotated[float, Within(0.01, 1)]] = (-0.15, 0.06)  # metres
+    overspeed: Share = 0.3  # what `progress` loses by going too fast, as a share of that for too slow
+    clearances: tuple[Annotated[float, Within(-1, 0)], Annotated[float, Within(0.01, 1)]] = (-0.15, 0.05)  # metres
     early_share: Share = 0.1  # of the weights from `action_acc` to `high_step`, until annealing brings in the rest
     uneven_share: Share = 0.2  # of the same weights, where the terrain along the command is not level
     steep_speed: Speed = 0.56  # on stairs, speed beyond this (half of it, backwards) is not asked for; 0 for any
@@ -176,9 +176,9 @@ class RandomisationConfig(Settings):
 
     prefix = "randomisation."
     friction: tuple[Annotated[float, Within(0.05, 5)], Annotated[float, Within(0.05, 5)]] = (0.45, 1.1)  # from, to
-    link_mass: Annotated[float, Within(0, 0.9)] = 0.1  # +- this share, for each link
-    torso_mass: Annotated[float, Within(0, 0.9)] = 0.25  # likewise, on top
-    torso_com: Share = 0.04  # metres along each axis
+    link_mass: Annotated[float, Within(0, 0.9)] = 0.0  # +- this share, for each link
+    torso_mass: Annotated[float, Within(0, 0.9)] = 0.125  # likewise, on top
+    torso_com: Share = 0.02  # metres along each axis
     leg_gains: Annotated[float, Within(0, 0.9)] = 0.1  # +- this share of each stiffness and damping
     max_delay: Annotated[float, Within(0, STEP_DT)] = 0.01  # of the targets, in whole physics steps, per episode
     push_speed: Size = 0.25  # the most that a push adds, in x and in y

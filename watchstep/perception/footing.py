@@ -1,7 +1,7 @@
-"""Where, near each predicted foothold, a sole would lie flat. This is ours, and not in the paper.
+"""Where, near each predicted foothold, a sole would lie flat. These hints are ours, and not in the paper.
 
-The foothold model is blind, so it says where the foot is going; this says where it had better go. Each spot within
-30 cm along and 15 cm across costs, over the cells that a sole there would cover,
+The foothold model is blind, so it says where the foot is going; this says where it had better go. Each spot near
+the prediction costs, over the cells that a sole there would cover,
 
     6 (share in a hole) + 2 (share unknown) + min(25 (spread of the heights), 2) + 5 (step beyond 0.4 m)
 

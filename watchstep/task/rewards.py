@@ -68,7 +68,9 @@ def progress(env: EnvState) -> Tensor:
     asked = env.target_velocity_h.square().sum(1)
     excess = (env.tracking_error[:, :2] * env.target_velocity_h).sum(1) / asked.clamp(min=0.01)
     creep = env.tracking_error[:, :2].norm(dim=1) / 0.5
-    return 1 - torch.where(asked < 0.01, creep, torch.maximum(-excess, env.config.rewards.overspeed * excess)).clamp(max=2)
+    return 1 - torch.where(asked < 0.01, creep, torch.maximum(-excess, env.config.rewards.overspeed * excess)).clamp(
+        max=2
+    )
 
 
 @reward_term
