@@ -17,7 +17,7 @@ from watchstep.task.task import Task
 
 HERE = Path(__file__).parent
 COMMANDS = torch.tensor([[0.7, 0, 0], [0.4, 0.3, -0.3], [-0.5, 0.1, 0.2], [0, 0, 0]])
-STORED = ["v1", "v2", "v3", "published-v3"]
+STORED = ["v1", "v2", "v3", "pretrained"]
 LAB_OF_0_4 = {  # those of the changelog's settings that bear on one trajectory
     "robot.smoothing": 0,
     "rewards": {"clearances": (0, 0.07), "overspeed": 1},
@@ -29,9 +29,7 @@ with np.load(HERE / "pinned/trajectory.npz") as file:
 
 def policy_of(name):
     if name in STORED:
-        return watchstep.load(
-            HERE / "published/v3" if name == "published-v3" else HERE / "stored" / name / "run"
-        ).policy
+        return watchstep.load(name if name == "pretrained" else HERE / "stored" / name / "run").policy
     preset, method = name.split("-")
     config = watchstep.Config.from_preset(preset).override({"perception": method})
     return Policy(

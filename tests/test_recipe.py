@@ -16,9 +16,9 @@ from watchstep.terrain import catalog, shapes
 from watchstep.training import start_runner
 
 
-def test_only_the_cells_of_two_patches_can_change_the_exported_targets(pretrained, exported):
-    policy, rng = OnnxPolicy(exported), np.random.default_rng(0)
-    inputs = {name: values.numpy() for name, values in standing_inputs(pretrained.policy).items()}
+def test_only_the_cells_of_two_patches_can_change_the_exported_targets(tiny_run, tmp_path):
+    policy, rng = OnnxPolicy(watchstep.export(tiny_run, tmp_path)), np.random.default_rng(0)
+    inputs = {name: values.numpy() for name, values in standing_inputs(tiny_run.policy).items()}
     inputs["command"][0, 0], inputs["base_lin_vel"][0, 0], inputs["state"][0, 0] = 0.7, 0.7, 8
     inputs["heights"] += rng.uniform(-0.05, 0.05, inputs["heights"].shape)
     targets, footholds, _ = policy(inputs)

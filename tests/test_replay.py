@@ -26,6 +26,14 @@ def test_a_run_is_the_same_bit_for_bit_through_refits_and_annealing(config, tmp_
     assert_same_run(*tmp_path.iterdir())
 
 
+def test_a_recording_does_not_keep_the_terrain_in_memory():
+    with start_runner(TINY) as runner:
+        runner.iterate()
+        graphs = [phase.graph.graph for phase in runner.env.phases.values() if phase.graph]
+    constants = [node.output().toIValue() for graph in graphs for node in graph.findAllNodes("prim::Constant")]
+    assert len(graphs) >= 4 and max(x.numel() for x in constants if torch.is_tensor(x)) < 20_000
+
+
 def test_slots_that_share_a_tensor_when_recorded_stay_apart(monkeypatch):
     monkeypatch.setattr(replay, "PLAIN_CALLS", 0)
     state, calls = dict.fromkeys("ab", torch.ones(2)), []

@@ -23,8 +23,6 @@ FROM_FPM_FILE = ("observation.fpm", "fpm.class_name", "fpm.hidden")
 """The settings that a fitted model brings with it."""
 SHAPING = ("perception", "observation.", "ppo.hidden", "robot.driven", "robot.pace")
 """The settings that can change a network's shape."""
-BATCH = ("ppo.robots", "ppo.rollout_steps", "ppo.minibatches", "fpm.refit_every", "fpm.samples", "terrain.variants")
-"""`pretrained` has these for a machine of 16 cores. A run that starts from it takes the defaults."""
 GENTLE_RATE = 1e-4
 """The rate to start from where the source's is not stored. A trained policy does not survive the usual one."""
 
@@ -33,8 +31,8 @@ log = logging.getLogger("watchstep")
 
 def inherited_config(init: str | Path) -> Config:
     """The settings of the run `init`, but for its length and the machine that it ran on."""
-    defaults, keys = Config().flat(), (*runs.MAY_CHANGE_ON_RESUME, *(BATCH if init == "pretrained" else ()))
-    return runs.inspect(init)[0].config.override({key: defaults[key] for key in keys})
+    defaults = Config().flat()
+    return runs.inspect(init)[0].config.override({key: defaults[key] for key in runs.MAY_CHANGE_ON_RESUME})
 
 
 def with_inherited_settings(config: Config, stored: Config | None) -> Config:

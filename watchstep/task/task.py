@@ -130,9 +130,9 @@ class Task(Buffers):
         buffers = [
             (part._buffers, name) for part in self.modules() if isinstance(part, Buffers) for name in part._buffers
         ]
-        return Replayed(
-            method, [*buffers, *((vars(self), name) for name in ("state", "env", "observation", "exploded"))]
-        )
+        others = [(vars(self), name) for name in ("state", "env", "observation", "exploded")]
+        grids = vars(self.terrain.tiles), "grids"  # or torch, which never frees a recording, would keep them with it
+        return Replayed(method, [*buffers, *others, grids])
 
     def act(self, output: Tensor) -> Tensor:
         """Take the actor's output, and return the joint targets [N, 29]."""
