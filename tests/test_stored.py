@@ -54,3 +54,16 @@ def test_a_truncated_metrics_table_is_named(tmp_path, kept):
     (folder / "metrics.csv").write_bytes((folder / "metrics.csv").read_bytes()[:kept])
     with pytest.raises(watchstep.InputError, match=r"metrics\.csv is truncated"):
         _ = watchstep.load(folder).metrics
+
+
+def test_the_changelog_gives_the_settings_of_the_earlier_lab_preset():
+    text = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    pairs = text.partition("preset of 0.4 is")[2].split("`")[1].split()[1:]
+    given, stored = (
+        watchstep.Config().override(dict(pair.split("=") for pair in pairs)),
+        watchstep.load(STORED / "v4/run"),
+    )
+    differing = set(runs.changed_settings(given, stored.config)) - {"rewards.early_share", "rewards.uneven_share"}
+    assert all(
+        key.startswith(("fpm.", "ppo.", "terrain.", "episode.length_s")) for key in differing
+    )  # it is a tiny run

@@ -161,20 +161,12 @@ def test_a_robot_that_tracks_perfectly_reaches_the_top_level(preset, commands):
 
 
 def test_falling_early_or_dawdling_moves_a_robot_down_and_standing_does_not():
-    course = Curriculum(Config().override({"terrain": {"kinds": "flat", "max_step": 1}, "ppo.robots": 4}))
+    course = Curriculum(Config().override({"terrain.kinds": "flat", "ppo.robots": 4}))
     course.level[:] = 3
     reach, commanded = torch.tensor([3.0, 3.0, 1.0, 0.5]), torch.tensor([5.0, 8.0, 5.0, 0.0])
     episodes = Episodes(reach, reach, commanded, fell=torch.tensor([False, True, False, False]))
     course.advance(torch.ones(4, dtype=torch.bool), episodes, RandomStream(0, "cpu"))
     assert course.level.tolist() == [4, 2, 2, 3]
-
-
-def test_a_move_is_of_one_to_three_levels_and_never_skips_the_top():
-    course, far = Curriculum(Config().override({"terrain.kinds": "flat", "ppo.robots": 300})), torch.full((300,), 3.0)
-    course.level[:] = torch.tensor([3, 3, 8] * 100)
-    fell = torch.tensor([False, True, False] * 100)
-    course.advance(far > 0, Episodes(far, far, 3 * far, fell), RandomStream(0, "cpu"))
-    assert [set(levels) for levels in course.level.view(100, 3).T.tolist()] == [{4, 5, 6}, {0, 1, 2}, {9}]
 
 
 def test_steps_are_not_paid_for_while_the_command_is_to_stand():

@@ -9,7 +9,7 @@ import importlib
 import os
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # By default torch's idle threads spin for milliseconds. When anything else wants a core, they starve the thread
 # that they are waiting for, and training slows down many times over. This is read when torch is first imported.

@@ -66,7 +66,6 @@ class TerrainConfig(Settings):
     variants: Annotated[int, Within(1, 8)] = 2  # random tiles per kind and level
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4  # an episode that gets this far moves up a level
-    max_step: Annotated[int, Within(1, 9)] = 3  # up or down, an episode moves from 1 to so many levels, at random
     promote_after_fall: bool = False  # even if it then falls
     file: str = ""  # a PNG, NPY or CSV of heights: the kind named "file"
     cell_size: Annotated[float, Within(0, 10)] = 0.0  # of the file, in metres; it must be stated
@@ -226,8 +225,8 @@ class PpoConfig(Settings):
     """PPO, and the actor's and the critic's networks."""
 
     prefix = "ppo."
-    robots: Robots = 1024  # the number of environments
-    rollout_steps: Annotated[int, Within(2, 1024)] = 8  # per environment and iteration
+    robots: Robots = 512  # the number of environments
+    rollout_steps: Annotated[int, Within(2, 1024)] = 16  # per environment and iteration
     hidden: Layers = (256, 128)  # units per layer, of both networks
     activation: Literal["swish", "elu"] = "swish"  # on a CPU, ELU costs as much as the matrix product before it
     epochs: Annotated[int, Within(1, 100)] = 2  # passes over a rollout

@@ -19,13 +19,7 @@ PAPER: dict[str, Any] = {
         "smoothing": 0.0,
         "ankle_torque": 50.0,
     },
-    "terrain": {
-        "kinds": ("train",),
-        "warmup_levels": 0,
-        "promote_distance": 4.0,
-        "max_step": 1,
-        "promote_after_fall": True,
-    },
+    "terrain": {"kinds": ("train",), "warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},
     "commands": {"hold_s": 10.0, "stand": 0.02, "pause": 0.0, "turn": 0.02, "forward": 0.0, "hurry": 0.0},
     "episode": {"length_s": 20.0, "max_tilt": 0.7, "min_height": 0.0, "hole_depth": 100.0},
     "rewards": {  # every other weight is 0

@@ -100,7 +100,6 @@ def _to_version_5(content: Checkpoint) -> None:
     settings: dict[str, dict[str, Any]] = {
         "robot": {"smoothing": 0.0, "ankle_torque": 50.0},
         "rewards": dict.fromkeys(["action_acc", "near_stop", "power", "landing", "high_step"], 0.0),
-        "terrain": {"max_step": 1},
         "noise": {"camera": False},
         "observation": {"hints": False},
         "ppo": {"hint_loss": 0.0, "smoothness": 0.0},

@@ -127,9 +127,6 @@ class Curriculum(TileAssignment):
     def advance(self, done: Tensor, episodes: Episodes, rng: RandomStream) -> None:
         config = self.config
         change = torch.where(promoted(episodes, config), 1, -demoted(episodes).long())
-        if config.max_step > 1:
-            change = change * (1 + rng.unit(len(done)) * config.max_step).long()
-            change = torch.minimum(change, (TOP_LEVEL - self.level).clamp(min=1))  # never skip the top
         level = (self.level + change).clamp(min=-config.warmup_levels)
         anywhere, variant = rng.unit(2, len(done))
         level = torch.where(level > TOP_LEVEL, (anywhere * (TOP_LEVEL + 1)).long(), level)

@@ -21,17 +21,14 @@ class MujocoEnv(Env):
     def __init__(self, task: Task, threads: int = 1) -> None:
         physics = MujocoPhysics(task.config.robot, task.terrain.tiles.tiles, task.events.variation, threads)
         super().__init__(task, physics)
-        methods = (self.act, task.terminate, task.reward, task.reset, task.restore, task.observe)
+        methods = (task.terminate, task.reward, task.reset, task.restore, task.observe)
         self.phases = {method.__name__: task.replayed(method) for method in methods}
 
-    def act(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The joint targets, the pushes and the force on the torso."""
-        task = self.task
-        return task.act(actions), task.push(), task.events.torso_force(task.terrain.mean_level())
-
     def advance(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        task, (targets, push, force) = self.task, self.phases["act"](actions)
-        self.physics.push(push)
+        task = self.task
+        targets = task.act(actions)
+        self.physics.push(task.push())
+        force = task.events.torso_force(task.terrain.mean_level())
         self.physics.step(targets, task.events.delay, task.terrain.tile, task.env.feet_pos_w, force)
         return self.phases["terminate"](self.physics.read())
 

@@ -13,7 +13,6 @@ terrain:
   variants: 1
   warmup_levels: 1
   promote_distance: 2.4
-  max_step: 3
   promote_after_fall: false
   file: ''
   cell_size: 0.0
