@@ -21,8 +21,8 @@ from watchstep.deploy.controller import L2, REMOTE, UP, MotorCommand
 from watchstep.deploy.dds import LOOPBACK, Bus, Network, crc, low_command, messages, newest
 from watchstep.rehearsal import realtime
 from watchstep.rehearsal.robot import MockRobot, Script
-from watchstep.robot import g1
-from watchstep.sim.mujoco.playback import SimulatedG1
+from watchstep.robot import G1
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 
 pytestmark = pytest.mark.realtime
 LOCAL = LOOPBACK[sys.platform == "darwin"]
@@ -60,7 +60,7 @@ def test_each_joint_has_its_own_slot_and_the_crc_is_the_bitwise_one(exported):
     )
     knee, elbow = command.motor_cmd[9], command.motor_cmd[18]  # the right one and the left one
     assert (knee.q, knee.kp, elbow.q, elbow.kp) == (0.09, 150, 0.18, 40)
-    assert (g1.JOINT_NAMES[9], g1.JOINT_NAMES[18]) == ("right_knee_joint", "left_elbow_joint")
+    assert (G1.joint_names[9], G1.joint_names[18]) == ("right_knee_joint", "left_elbow_joint")
     words, register = [11 << 8], 0xFFFFFFFF
     for m in command.motor_cmd:
         words += [m.mode, *np.float32([m.q, m.dq, m.tau, m.kp, m.kd]).view(np.uint32).tolist(), 0]
@@ -104,7 +104,7 @@ def buses():
 )
 def test_the_exported_driver_damps_the_motors_whatever_ends_it(exported, tmp_path, buses, end, dialect):
     bus = buses[dialect]
-    types, robot = messages.DIALECTS[dialect], MockRobot(SimulatedG1(make_tile("flat")), Script())
+    types, robot = messages.DIALECTS[dialect], MockRobot(SimulatedRobot(make_tile("flat")), Script())
     states, commands = bus.writer("rt/lowstate", types.LowState), bus.reader("rt/lowcmd", types.LowCmd)
     command = [sys.executable, "watchstep.pyz", "deploy", ".", "--interface", LOCAL, "--domain", str(DOMAINS[dialect])]
     driver = subprocess.Popen([*command, "--logs", tmp_path], cwd=exported.parent, start_new_session=True)

@@ -19,8 +19,9 @@ from watchstep.deploy.controller import L2, R2, REMOTE, UP, A, B, Controller, Mo
 from watchstep.deploy.recorder import Recorder
 from watchstep.deploy.runtime import Fault, with_checksum
 from watchstep.rehearsal.robot import MockRobot, Script
-from watchstep.robot import g1
-from watchstep.sim.mujoco.playback import MapFaults, SimulatedG1, walk
+from watchstep.robot import G1
+from watchstep.sim.mujoco.playback import MapFaults, walk
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 from watchstep.terrain.benchmarks import obstacle_course
 
 TICK = 0.005
@@ -30,7 +31,7 @@ class Rig:
     """A controller and a robot on a gantry. `edit` may change each message, or drop it by returning False."""
 
     def __init__(self, exported):
-        self.robot = SimulatedG1(make_tile("flat"), NoiseConfig(lin_vel=0, ang_vel=0, gravity=0, joint_pos=0))
+        self.robot = SimulatedRobot(make_tile("flat"), NoiseConfig(lin_vel=0, ang_vel=0, gravity=0, joint_pos=0))
         self.robot.data.qpos[7:] += 0.1
         self.mock = MockRobot(self.robot, Script())
         self.controller, self.ticks, self.ground = Controller(Runtime(exported)), 0, self.robot.map()
@@ -49,7 +50,7 @@ class Rig:
                 if name not in edit or edit[name](message) is not False:
                     getattr(self.controller, f"on_{name}")(message, now)
             motors = self.controller.tick(now)
-            assert (motors.position >= g1.JOINT_LIMITS[:, 0]).all() and (motors.position <= g1.JOINT_LIMITS[:, 1]).all()
+            assert (motors.position >= G1.joint_limits[:, 0]).all() and (motors.position <= G1.joint_limits[:, 1]).all()
         return self.controller.mode
 
     def stand(self, **edit):
@@ -300,7 +301,7 @@ def test_the_log_holds_the_odometrys_yaw_and_survives_a_full_disk(rig, tmp_path,
 
 def test_map_faults_are_what_they_say(exported):
     tile, sections = obstacle_course(rise=0.1, gap=0.2, drop=0.3)
-    robot = SimulatedG1(tile, NoiseConfig(heights=0))
+    robot = SimulatedRobot(tile, NoiseConfig(heights=0))
     along = robot.ground.height(np.array([0.9, 1.1, 2.0, 5.9, 6.1, 6.3, 7.6]), 0)
     np.testing.assert_allclose(along, [0, 0.1, 0.4, 0.4, -2, 0.4, 0.1], atol=1e-6)
     assert sections["gap"] == (6, 6.2)

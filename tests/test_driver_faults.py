@@ -14,8 +14,8 @@ from watchstep.deploy.kinematics import link_poses, origin
 from watchstep.deploy.map_checks import check_path, check_underfoot, with_holes
 from watchstep.deploy.runtime import Fault
 from watchstep.rehearsal.robot import FAULTS, WALK_AT, MockRobot, Script
-from watchstep.sim.mujoco.models import read_g1
-from watchstep.sim.mujoco.playback import SimulatedG1
+from watchstep.sim.mujoco.models import read_model
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 from watchstep.terrain.tile import Tile, box
 
 WALKS, STANDS, WAITS = "walks", "stands", "waits"
@@ -72,8 +72,8 @@ def test_the_robot_never_falls(request, policy, caplog, seed, fault, ground, out
     spec = None
     if seed:
         with contextlib.suppress(pytest.skip.Exception):
-            spec = read_g1(request.getfixturevalue("outside") / "g1/g1_capsules.xml")
-    body = SimulatedG1(course(ground, start=1.25 + 0.07 * seed), seed=seed, spec=spec)
+            spec = read_model(request.getfixturevalue("outside") / "g1/g1_capsules.xml")
+    body = SimulatedRobot(course(ground, start=1.25 + 0.07 * seed), seed=seed, spec=spec)
     onset = ONSETS.get(fault, 2.2 + 0.13 * seed if FAULTS[fault] else None)
     robot = MockRobot(body, Script(8, 0.8 + 0.1 * seed, fault, onset, odometry_period=(0.1, 0.1, 0.02)[seed]))
     controller, end, path = Controller(Runtime(policy)), WALK_AT + 0.5 if outcome == WAITS else robot.script.end, []
@@ -101,7 +101,7 @@ def test_the_robot_never_falls(request, policy, caplog, seed, fault, ground, out
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_links_are_where_mujoco_puts_them(seed):
-    rng, body = np.random.default_rng(seed), SimulatedG1(course("flat", 0))
+    rng, body = np.random.default_rng(seed), SimulatedRobot(course("flat", 0))
     body.data.qpos[:3], body.data.qpos[7:] = 0, rng.uniform(-1, 1, 29)
     mujoco.mj_kinematics(body.model, body.data)
     poses = link_poses(body.data.qpos[7:])

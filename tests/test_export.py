@@ -18,7 +18,7 @@ from watchstep.exporting import PACKAGE
 from watchstep.frames import heading, rotate
 from watchstep.graph import standing_inputs
 from watchstep.perception.views import METHODS, View
-from watchstep.robot import g1
+from watchstep.robot import G1
 from watchstep.sim.mujoco.playback import OnnxPolicy, walk
 
 FOLDER = ["STEPS.md", "policy.onnx", "requirements.txt", "watchstep.pyz"]
@@ -124,7 +124,7 @@ def test_targets_stay_within_the_joint_limits_whatever_is_read(pretrained, expor
     inputs = {key: tensor.numpy() for key, tensor in standing_inputs(pretrained.policy).items()}
     inputs[name][:] = value
     targets = OnnxPolicy(exported)(inputs)[0][0]
-    assert ((targets >= g1.JOINT_LIMITS[:, 0]) & (targets <= g1.JOINT_LIMITS[:, 1])).all()
+    assert ((targets >= G1.joint_limits[:, 0]) & (targets <= G1.joint_limits[:, 1])).all()
 
 
 def test_a_truncated_or_newer_file_names_its_cause(exported, tmp_path):

@@ -7,10 +7,10 @@ from scipy.spatial.transform import Rotation
 
 from watchstep import FootholdData, InputError, make_tile
 from watchstep.config import RobotConfig
-from watchstep.perception import logs
+from watchstep.perception import log_columns
 from watchstep.perception.logs import COLUMNS
-from watchstep.robot import g1
-from watchstep.robot.mjcf import g1_spec
+from watchstep.robot import G1
+from watchstep.robot.mjcf import build_model
 from watchstep.sim.mujoco.playback import walk
 
 
@@ -33,13 +33,13 @@ def load(folder, text):
 
 
 def test_a_log_gives_the_feet_the_velocity_and_the_steps(tmp_path, table, episode):
-    data, model = load(tmp_path, table.to_csv(index=False)), g1_spec(RobotConfig(body="full")).compile()
+    data, model = load(tmp_path, table.to_csv(index=False)), build_model(G1, RobotConfig(body="full")).compile()
     assert data.inputs.shape == (400, 1, 70) and data.first.nonzero()[:, 0].tolist() == [0, 100, 200, 300]
     posed = mujoco.MjData(model)
     posed.qpos[:] = episode.qpos[333]
     mujoco.mj_kinematics(model, posed)
     foot = posed.body("right_ankle_roll_link")
-    np.testing.assert_allclose(data.feet_pos[333, 0, 1], foot.xpos + foot.xmat.reshape(3, 3) @ g1.SOLE, atol=1e-4)
+    np.testing.assert_allclose(data.feet_pos[333, 0, 1], foot.xpos + foot.xmat.reshape(3, 3) @ G1.soles[0], atol=1e-4)
     assert abs(data.inputs[:, 0, [0, 1, 5]].numpy() * [1, 1, 5] - episode.velocity).mean() < 0.04
     landed = data.touchdowns()[:, 0]
     assert 17 <= landed.sum() <= 20 and data.feet_pos[:, 0, :, 2][landed].abs().max() < 0.015
@@ -247,6 +247,6 @@ def test_a_bad_log_names_its_cause(tmp_path, table, cause):
 
 def test_a_huge_log_is_refused_at_once(tmp_path):
     with (tmp_path / "log.csv").open("wb") as file:
-        file.truncate(logs.MAX_TEXT_BYTES + 1)
+        file.truncate(log_columns.MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="256 MB limit"):
         FootholdData.load(tmp_path / "log.csv")

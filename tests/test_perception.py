@@ -23,7 +23,7 @@ from watchstep.perception.observer import Observer
 from watchstep.perception.raibert import raibert_footholds
 from watchstep.perception.sensors import standing_sensors
 from watchstep.perception.views import METHODS
-from watchstep.robot import symmetry
+from watchstep.robot import G1
 from watchstep.terrain import shapes
 from watchstep.terrain.tile import Tile, box
 from watchstep.terrain.tile_set import TileSet
@@ -87,7 +87,7 @@ def test_a_mirrored_world_gives_the_mirrored_observation(preset, name):
     with calm_env([tile, flipped], robots=2, config=Config.from_preset(preset), perception=name) as env:
         task, draw = env.task, torch.Generator().manual_seed(0)
         state = task.standing(torch.tensor([[1.713, 0.404], [1.713, -0.404]]), torch.zeros(2))
-        order, sign = symmetry.JOINT_ORDER, torch.tensor(symmetry.JOINT_SIGN).float()
+        order, sign = G1.mirror[0], torch.tensor(G1.mirror[1]).float()
         state.base_quat[:] = torch.nn.functional.normalize(torch.tensor([[1, 0.1, 0.05, 0.3], [1, -0.1, 0.05, -0.3]]))
         state.lin_vel_w[:] = torch.tensor([[0.5, 0.2, 0.1], [0.5, -0.2, 0.1]])
         state.ang_vel_b[:] = torch.tensor([[0.3, 0.2, 0.4], [-0.3, 0.2, -0.4]])

@@ -9,7 +9,7 @@ from helpers import calm_env, stand
 from watchstep import Config, make_tile
 from watchstep.config import NO_REWARDS
 from watchstep.registry import TERMINATIONS
-from watchstep.robot import g1
+from watchstep.robot import G1
 from watchstep.task.rewards import TERMS, gentleness
 from watchstep.terrain.tile import Tile, box
 
@@ -20,12 +20,12 @@ WALK = {"command": [0.5, 0, 0.2]}
 def joints(**offsets):
     values = [0.0] * 29
     for name, value in offsets.items():
-        values[g1.JOINT_NAMES.index(f"{name}_joint")] = value
+        values[G1.joint_names.index(f"{name}_joint")] = value
     return values
 
 
 def bent(**offsets):
-    return {"joint_pos": (g1.MOTORS["lab"].default_pos + joints(**offsets)).tolist()}
+    return {"joint_pos": (G1.motors["lab"].default_pos + joints(**offsets)).tolist()}
 
 
 def soles(x, z):

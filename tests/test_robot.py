@@ -5,13 +5,12 @@ import torch
 
 from watchstep import Config
 from watchstep.config import RobotConfig
-from watchstep.robot import g1, symmetry
+from watchstep.robot import G1
 from watchstep.robot.actions import ActionTerm
 from watchstep.robot.course_holding import hold_course
 from watchstep.robot.gait_clock import GaitClock
 from watchstep.robot.kinematics import Legs
-from watchstep.robot.mjcf import g1_spec
-from watchstep.sim.mujoco.models import without_meshes
+from watchstep.robot.mjcf import build_model, without_meshes
 
 FULL = RobotConfig(body="full")
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
@@ -32,16 +31,16 @@ def mass_matrix(model, data):
 
 
 def soles(data):
-    return np.array([data.body(foot).xpos + data.body(foot).xmat.reshape(3, 3) @ g1.SOLE for foot in FEET])
+    return np.array([data.body(foot).xpos + data.body(foot).xmat.reshape(3, 3) @ G1.soles[0] for foot in FEET])
 
 
 def random_poses(count):
-    return np.random.default_rng(0).uniform(*g1.JOINT_LIMITS.T, (count, g1.JOINTS))
+    return np.random.default_rng(0).uniform(*G1.joint_limits.T, (count, G1.joints))
 
 
 def test_agrees_with_unitrees_file(outside):
-    ours, theirs = g1_spec(FULL).compile(), without_meshes(outside / "g1/g1_29dof_rev_1_0.xml").compile()
-    assert [theirs.joint(i + 1).name for i in range(29)] == g1.JOINT_NAMES
+    ours, theirs = build_model(G1, FULL).compile(), without_meshes(outside / "g1/g1_29dof_rev_1_0.xml").compile()
+    assert [theirs.joint(i + 1).name for i in range(29)] == G1.joint_names
     assert [theirs.body(i).name for i in range(31)] == [ours.body(i).name for i in range(31)]
     np.testing.assert_allclose(ours.body_mass, theirs.body_mass)
     np.testing.assert_allclose(ours.jnt_range[1:], theirs.jnt_range[1:])
@@ -55,24 +54,24 @@ def test_agrees_with_unitrees_file(outside):
 
 
 def test_lab_body_is_the_full_one_with_its_arms_held():
-    lab, full = g1_spec(RobotConfig()).compile(), g1_spec(FULL).compile()
+    lab, full = build_model(G1, RobotConfig()).compile(), build_model(G1, FULL).compile()
     assert (lab.nu, full.nu) == (15, 29)
     for pose in random_poses(10):
-        pose[g1.ARMS] = g1.MOTORS["lab"].default_pos[g1.ARMS]
+        pose[15:] = G1.motors["lab"].default_pos[15:]
         whole = mass_matrix(full, posed(full, pose))
         np.testing.assert_allclose(mass_matrix(lab, posed(lab, pose[:15])), whole[:21, :21], atol=1e-5)
 
 
 def test_torch_kinematics_match_mujoco():
-    model, poses = g1_spec(FULL).compile(), random_poses(20)
+    model, poses = build_model(G1, FULL).compile(), random_poses(20)
     expected = [soles(posed(model, pose)) for pose in poses]
-    np.testing.assert_allclose(Legs()(torch.tensor(poses).float())[:, :, 0], expected, atol=1e-6)
+    np.testing.assert_allclose(Legs(G1)(torch.tensor(poses).float())[:, :, 0], expected, atol=1e-6)
 
 
 def test_mirrored_joints_give_the_mirrored_pose():
-    model = g1_spec(FULL).compile()
+    model = build_model(G1, FULL).compile()
     for pose in random_poses(10):
-        a, b = posed(model, pose), posed(model, pose[symmetry.JOINT_ORDER] * symmetry.JOINT_SIGN)
+        a, b = posed(model, pose), posed(model, pose[G1.mirror[0]] * G1.mirror[1])
         for part in ("ankle_roll", "wrist_yaw"):
             left, right = a.body(f"left_{part}_link"), b.body(f"right_{part}_link")
             np.testing.assert_allclose(left.xipos * [1, -1, 1], right.xipos, atol=1e-3)
@@ -80,13 +79,13 @@ def test_mirrored_joints_give_the_mirrored_pose():
 
 @pytest.mark.parametrize("motors", ["lab", "paper"])
 def test_default_pose_does_not_touch_itself(motors):
-    assert posed(g1_spec(FULL).compile(), g1.MOTORS[motors].default_pos).ncon == 0
+    assert posed(build_model(G1, FULL).compile(), G1.motors[motors].default_pos).ncon == 0
 
 
 def test_paper_gains():
-    knee = g1.JOINT_NAMES.index("right_knee_joint")
-    assert g1.MOTORS["paper"].stiffness[knee] == pytest.approx(99.1, abs=0.01)
-    assert g1.MOTORS["paper"].damping[knee] == pytest.approx(6.309, abs=0.001)
+    knee = G1.joint_names.index("right_knee_joint")
+    assert G1.motors["paper"].stiffness[knee] == pytest.approx(99.1, abs=0.01)
+    assert G1.motors["paper"].damping[knee] == pytest.approx(6.309, abs=0.001)
 
 
 def test_the_clock_follows_the_pace_and_waits_at_a_stand_unless_the_robot_is_falling():
@@ -107,7 +106,7 @@ def test_the_clock_follows_the_pace_and_waits_at_a_stand_unless_the_robot_is_fal
 def test_shortening_a_leg_lifts_its_foot_straight_up():
     term, action = ActionTerm(Config()), torch.zeros(2, 12)
     action[1, 3] = 0.5
-    before, after = Legs()(term.joint_targets(action, torch.zeros(2)))[:, 0, 0]
+    before, after = Legs(G1)(term.joint_targets(action, torch.zeros(2)))[:, 0, 0]
     assert (after - before).tolist() == pytest.approx([0, 0, 0.045], abs=0.012)
 
 

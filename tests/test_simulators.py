@@ -13,8 +13,8 @@ import watchstep
 from watchstep import Config, make_tile
 from watchstep.config import RobotConfig
 from watchstep.evaluation.trials import Trials, run_trials
-from watchstep.robot import g1
-from watchstep.robot.mjcf import g1_spec
+from watchstep.robot import G1
+from watchstep.robot.mjcf import build_model
 from watchstep.sim.mujoco.ground import add_tile
 from watchstep.task.curriculum import TileAssignment
 
@@ -81,9 +81,9 @@ class TestTheFullRobot:
             env.advance(0.4 * torch.eye(ROBOTS, 29))
         if env.cfg.sim == "isaac":
             robot = env.physics.robot
-            angles = robot.data.joint_pos.torch[:, [robot.joint_names.index(name) for name in g1.JOINT_NAMES]].numpy()
+            angles = robot.data.joint_pos.torch[:, [robot.joint_names.index(name) for name in G1.joint_names]].numpy()
         else:
-            angles = env.physics.qpos[:, [env.physics.model.joint(n).qposadr[0] for n in g1.JOINT_NAMES]]
+            angles = env.physics.qpos[:, [env.physics.model.joint(n).qposadr[0] for n in G1.joint_names]]
         moved = angles[:29] - angles[29]
         assert moved.argmax(axis=1).tolist() == list(range(29)) and moved.diagonal().min() > 0.04
         np.testing.assert_allclose(env.task.state.joint_pos, angles, atol=1e-6)
@@ -112,7 +112,7 @@ class TestTheFullRobot:
         hold_still(env, 5)
         env.task.episode_steps[::2] = env.task.max_steps
         done = env.step(torch.zeros(ROBOTS, 29))[2]
-        now, model = env.task.env, g1_spec(RobotConfig(body="full")).compile()
+        now, model = env.task.env, build_model(G1, RobotConfig(body="full")).compile()
         assert done.tolist() == [True, False] * 15 and (now.foot_contact.any(1) == ~done).all()
         data = mujoco.MjData(model)
         for robot in range(ROBOTS):
@@ -120,7 +120,7 @@ class TestTheFullRobot:
             mujoco.mj_kinematics(model, data)
             feet = [data.body(f"{side}_ankle_roll_link") for side in ("left", "right")]
             np.testing.assert_allclose(
-                now.feet_pos_w[robot], [f.xpos + f.xmat.reshape(3, 3) @ g1.SOLE for f in feet], atol=1e-4
+                now.feet_pos_w[robot], [f.xpos + f.xmat.reshape(3, 3) @ G1.soles[0] for f in feet], atol=1e-4
             )
         assert now.sole_clearance[done].abs().max() < 0.04 and now.base_pos_w[done, :2].abs().max() > 0.3
 
@@ -133,7 +133,7 @@ class TestTheFullRobot:
             env.advance(kneel)
             touched += env.task.state.body_contacts
         assert touched.nonzero().tolist() == [[1]]
-        np.testing.assert_allclose(env.task.state.foot_force_w[0, :, 2], g1.MASS * 9.81 / 2, rtol=0.2)
+        np.testing.assert_allclose(env.task.state.foot_force_w[0, :, 2], G1.mass * 9.81 / 2, rtol=0.2)
         assert env.task.env.sole_clearance[0].abs().max() < 0.005
 
     def test_a_link_counts_once_however_it_touches_and_feet_that_touch_each_other_carry_nothing(self, env):
@@ -197,7 +197,7 @@ class TestTheFullRobot:
         state.base_pos_w[:, 2] = 5
         place(env, state)
         env.physics.push(torch.tensor([[0.3, -0.2]] * ROBOTS))
-        half_the_weight = torch.tensor([[0, 0, g1.MASS * 9.81 / 2]] * ROBOTS)
+        half_the_weight = torch.tensor([[0, 0, G1.mass * 9.81 / 2]] * ROBOTS)
         monkeypatch.setattr(env.task.events, "torso_force", lambda level: half_the_weight)
         hold_still(env, 10)
         np.testing.assert_allclose(env.task.state.lin_vel_w, [[0.3, -0.2, -9.81 / 2 * 0.2]] * ROBOTS, atol=0.06)
@@ -209,8 +209,8 @@ def test_each_lab_robot_has_its_own_mass_and_its_arms_fused(sim):
     with calm_env([make_tile("flat")], 4, **changes) as env:
         place(env, stand(env))
         hold_still(env, 20)
-        torso = sum(link.mass for link in g1.LINKS[15:])
-        weight = 9.81 * (g1.MASS + torso * (env.task.events.variation.mass_scale[:, 15] - 1))
+        torso = sum(link.mass for link in G1.links[15:])
+        weight = 9.81 * (G1.mass + torso * (env.task.events.variation.mass_scale[:, 15] - 1))
         assert weight.std() > 20
         np.testing.assert_allclose(env.task.state.foot_force_w[..., 2].sum(1), weight, rtol=0.06)
         assert not env.task.state.joint_vel[:, 15:].any()

@@ -9,7 +9,8 @@ from scipy import ndimage
 
 from watchstep import Config, InputError, make_tile
 from watchstep.config import RobotConfig
-from watchstep.robot.mjcf import g1_spec
+from watchstep.robot import G1
+from watchstep.robot.mjcf import build_model
 from watchstep.sim.mujoco.ground import add_tile
 from watchstep.task.curriculum import Curriculum
 from watchstep.terrain import benchmarks
@@ -215,7 +216,7 @@ def test_nearby_ground_gives_the_contacts_of_the_whole_tile(tile):
         mujoco.mj_fwdPosition(model, data)
         return np.sort(data.contact.dist)
 
-    spec = g1_spec(RobotConfig(body="full"))
+    spec = build_model(G1, RobotConfig(body="full"))
     add_tile(spec, tile)
     whole, rng, touching = spec.compile(), np.random.default_rng(0), 0
     with calm_env([tile], robots=60) as env:

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from scipy.spatial.transform import Rotation
 
-from watchstep.sim.mujoco.models import without_meshes
+from watchstep.robot.mjcf import without_meshes
 
 
 def blocks_of(ground, rng):

@@ -117,3 +117,11 @@ def test_in_jupyterlab_a_slider_changes_the_figure_and_the_3d_view_draws(exporte
     finally:
         server.terminate()
         server.wait()
+
+
+def test_a_video_moves_at_true_speed(exported, tmp_path):
+    import av
+
+    with av.open(viz.save_mp4(walk(exported, STAIRS, seconds=0.4), STAIRS, tmp_path / "walk.mp4")) as video:
+        frames = list(video.decode())
+    assert (len(frames), frames[-1].time) == (10, 0.36) and count(frames[-1].to_image(), viz.PREDICTED) > 20

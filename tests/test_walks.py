@@ -14,15 +14,16 @@ from watchstep.cli import main
 from watchstep.config import NoiseConfig
 from watchstep.deploy import OnnxPolicy, Runtime
 from watchstep.evaluation import gait, walks
-from watchstep.robot import g1
+from watchstep.robot import G1
 from watchstep.sim.mujoco import camera
-from watchstep.sim.mujoco.models import read_g1
-from watchstep.sim.mujoco.playback import Conditions, SimulatedG1, walk
+from watchstep.sim.mujoco.models import read_model
+from watchstep.sim.mujoco.playback import Conditions, walk
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 from watchstep.terrain import courses, shapes
 from watchstep.terrain.tile import RASTER, Tile, box
 
 CALM = NoiseConfig(lin_vel=0, ang_vel=0, gravity=0, joint_pos=0, joint_vel=0, heights=0)
-FLAT, POSE = shapes.flat(8), g1.MOTORS["lab"].default_pos
+FLAT, POSE = shapes.flat(8), G1.motors["lab"].default_pos
 
 
 def hold(readings, pose, ground, command):
@@ -31,7 +32,7 @@ def hold(readings, pose, ground, command):
 
 def looked(tile, noise=CALM):
     """A robot whose camera has taken one frame, and the camera's x and height."""
-    robot = SimulatedG1(tile, noise)
+    robot = SimulatedRobot(tile, noise)
     mujoco.mj_kinematics(robot.model, robot.data)
     robot.camera.scan(robot.data)
     x, _, z = robot.data.body("torso_link").xpos
@@ -104,7 +105,7 @@ def test_conditions_and_a_callables_own_gains(outside):
     (readings, pose, ground, command), model, data = policy.given, robots[0].model, robots[0].data
     assert policy.resets == 1 and command.tolist() == [0.1, 0.2, 0.3] and (readings.joint_pos == POSE / 2).all()
     assert Rotation.from_quat(readings.base_quat, scalar_first=True).as_rotvec() == pytest.approx([0, 0.1, 0])
-    assert model.body_mass.sum() - read_g1(mjcf).compile().body_mass.sum() == pytest.approx(15)
+    assert model.body_mass.sum() - read_model(mjcf).compile().body_mass.sum() == pytest.approx(15)
     assert set(model.actuator_gainprm[:, 0]) == {100} and set(model.actuator_biasprm[:, 2]) == {-2}
     assert set(data.contact.friction[:, 0]) == {0.3} and data.qpos[1] == pytest.approx(1.5 * 0.02, rel=0.1)
     assert np.ptp(ground.heights) == 0 and ground.height(0, 0) - pose.z == pytest.approx(-0.785, abs=0.01)
@@ -239,4 +240,4 @@ def test_bad_requests(policy, options, cause):
 
 def test_a_model_with_other_joints_is_refused(outside):
     with pytest.raises(InputError, match="29 joints"):
-        read_g1(outside / "g1/g1_23dof_rev_1_0.xml")
+        read_model(outside / "g1/g1_23dof_rev_1_0.xml")

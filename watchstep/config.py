@@ -1,4 +1,7 @@
-"""Every setting of a run, in SI units. The defaults are the `lab` preset; presets.py has how the paper's differs."""
+"""Every setting of a run, in SI units. The defaults are the `lab` preset; presets.py has how the paper's differs.
+
+Values are for a robot of the G1's size. docs/robots.md says which are scaled for another.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +41,17 @@ Rate = Annotated[float, Within(1e-6, 1)]
 Sim = Literal["mujoco", "isaac"]
 Layers = tuple[Annotated[int, Within(1, 4096)], ...]
 Names = tuple[str, ...]
+Model = Annotated[str, pydantic.AfterValidator(lambda name: name if Path(name).suffix else name.strip().lower())]
+STORED_ROBOT = "robot.description"
+"""What a run keeps of the robot in a YAML file. It follows from `robot.model`, so it is neither shown nor compared."""
 
 
 class RobotConfig(Settings):
     """The simulated body, and how actions become joint targets."""
 
     prefix = "robot."
+    model: Model = "g1"  # or g1-locked-waist, g1-23, or your robot's YAML file: docs/robots.md
+    description: str = pydantic.Field("", repr=False)  # `train` fills this in
     body: Literal["lab", "full"] = "lab"  # lab: arms fused, only feet and shins collide
     driven: Literal["legs", "all"] = "legs"  # the other joints hold the default pose
     motors: Literal["lab", "paper"] = "lab"  # default pose, gains and action scale: see robot/g1.py
@@ -54,7 +62,7 @@ class RobotConfig(Settings):
     catch_speed: Speed = 0.25  # told to stand, it steps while it moves faster than this; 0 for never
     hold_course: Size = 1.0  # the gain, per second, of robot/course_holding.py; 0 for none. Training does not use it
     smoothing: Annotated[float, Within(0, 0.95)] = 0.5  # the share of each action that is the one before: a low-pass
-    ankle_torque: Annotated[float, Within(1, 200)] = 35.0  # N m, the limit of the ankles and the waist's roll and pitch
+    ankle_torque: Annotated[float, Within(1, 200)] = 35.0  # N m, of a G1's ankles and its waist's roll and pitch
     legs_collide: bool = True  # with each other, on the lab body
 
 
@@ -67,10 +75,15 @@ class TerrainConfig(Settings):
     warmup_levels: Annotated[int, Within(0, 8)] = 4  # levels below the paper's 0
     promote_distance: Annotated[float, Within(0.5, 4)] = 2.4  # an episode that gets this far moves up a level
     promote_after_fall: bool = False  # even if it then falls
-    file: str = ""  # a PNG, NPY or CSV of heights: the kind named "file"
-    cell_size: Annotated[float, Within(0, 10)] = 0.0  # of the file, in metres; it must be stated
+    file: str = ""  # a PNG, NPY or CSV of heights, or an OBJ, STL or PLY mesh: the kind named "file"
+    cell_size: Annotated[float, Within(0, 10)] = 0.0  # of the file, in metres; for a mesh, 0.04 unless stated
     height_scale: Annotated[float, Within(0, 1000)] = 0.0  # metres per unit of a table, or from black to white
     black_is_unknown: bool = False  # in a PNG
+    mesh_scale: Annotated[float, Within(0, 1000)] = 0.0  # metres per unit of a mesh
+    up: Literal["", "x", "y", "z"] = ""  # a mesh's vertical axis
+    unknown: Literal["auto", "hole", "fill"] = (
+        "auto"  # cells without a height; auto: a mesh's are holes, and a height map's are filled in
+    )
     met_unseen: bool = False  # whether the run named by `init` trained on an unseen kind; `train --init` sets this
 
 
@@ -284,6 +297,9 @@ class Config(Settings):
         observation, samples, flat = self.observation, self.steps_per_iteration, self.flat()
         half_period, physics_dt = observation.gait_period / STEP_DT / 2, STEP_DT / self.robot.substeps
         rules = {
+            "Isaac Lab runs only the 29-joint G1 so far, so another robot.model needs sim=mujoco": (
+                self.sim == "mujoco" or self.robot.model == "g1"
+            ),
             "robot.driven=all needs robot.body=full": self.robot.driven == "legs" or self.robot.body == "full",
             'terrain.file and the name "file" in terrain.kinds go together': (
                 bool(self.terrain.file) == ("file" in map(str.lower, self.terrain.kinds))
@@ -325,12 +341,17 @@ class Config(Settings):
                 raise InputError(message + ".")
         return self
 
+    def flat(self) -> dict[str, Any]:
+        return {key: value for key, value in super().flat().items() if key != STORED_ROBOT}
+
     def _keys(self) -> list[str]:
-        return [*self.flat(), *(f"rewards.{name}" for name in [*(self.rewards.model_extra or {}), *_own_rewards()])]
+        return [*super().flat(), *(f"rewards.{name}" for name in [*(self.rewards.model_extra or {}), *_own_rewards()])]
 
     def _completed(self, changes: dict[str, Any]) -> dict[str, Any]:
         if changes.get("fpm"):  # short for fpm.file, as --fpm is
             changes["fpm.file"] = changes.pop("fpm")
+        if "robot.model" in changes:
+            changes.setdefault(STORED_ROBOT, "")
         off = [key for key in NEEDED_BY if key in changes and not convert(key, changes[key], _switch(key))]
         return {key: 0 for needed in off for key in NEEDED_BY[needed]} | changes
 
@@ -362,7 +383,8 @@ class Config(Settings):
             raise InputError(f"{path}: {error}") from None
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(), sort_keys=False, default_flow_style=None, width=100)
+        tree = self.model_dump(exclude={"robot": {"description"}})
+        return yaml.safe_dump(tree, sort_keys=False, default_flow_style=None, width=100)
 
 
 def _switch(key: str) -> type:

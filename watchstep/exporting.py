@@ -12,13 +12,14 @@ import numpy as np
 import onnx
 
 from watchstep.config import STEP_DT
+from watchstep.deploy.kinematics import G1_MOTORS
 from watchstep.deploy.runtime import CHECKSUM_KEY, EXPORT_FORMAT, with_checksum
 from watchstep.errors import InputError
 from watchstep.files import set_aside, write_atomically
 from watchstep.graph import check_parity, to_graph
 from watchstep.learning.policy import Policy
 from watchstep.learning.runs import Run, load
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 
 PACKAGE = Path(__file__).parent
 DRIVER = ("__init__.py", "cli/*.py", "errors.py", "frames.py", "deploy/*.py", "robot/g1_links.csv")
@@ -44,11 +45,12 @@ def export(run: str | Path | Run, out: str | Path) -> Path:
 
 def policy_file(policy: Policy, env_steps: int) -> bytes:
     """The content of `policy.onnx`, once it has been checked against `policy`."""
-    model, motors, sampler = to_graph(policy), g1.MOTORS[policy.config.robot.motors], policy.observer.sampler
+    settings, robot = policy.config.robot, robot_of(policy.config.robot)
+    model, motors, sampler = to_graph(policy), robot.motors[settings.motors], policy.observer.sampler
     metadata = {
         "checksum": CHECKSUM_KEY,
         "format_version": EXPORT_FORMAT,
-        "joint_names": g1.JOINT_NAMES,
+        "joint_names": robot.joint_names,
         "stiffness": motors.stiffness.tolist(),
         "damping": motors.damping.tolist(),
         "default_joint_pos": motors.default_pos.tolist(),
@@ -58,6 +60,9 @@ def policy_file(policy: Policy, env_steps: int) -> bytes:
         "perception": policy.config.perception,
         "env_steps": env_steps,
     }
+    if settings.model != "g1":
+        metadata["robot"] = settings.model if settings.model in G1_MOTORS else json.loads(robot.to_json())
+        metadata["joint_limits"] = robot.joint_limits.tolist()
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     content = with_checksum(model.SerializeToString())
     check_parity(policy, content)

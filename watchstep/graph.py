@@ -17,7 +17,6 @@ import torch
 from watchstep.deploy import OnnxPolicy
 from watchstep.errors import InputError
 from watchstep.learning.policy import Policy
-from watchstep.robot import g1
 from watchstep.sim.mujoco.playback import walk
 from watchstep.terrain.catalog import make_tile
 
@@ -36,7 +35,7 @@ def standing_inputs(policy: Policy) -> dict[str, torch.Tensor]:
         "base_quat": torch.tensor([[1.0, 0, 0, 0]]),
         "command": torch.zeros(1, 3),
         "joint_pos": observer.actions.default_pos[None].clone(),
-        "joint_vel": torch.zeros(1, g1.JOINTS),
+        "joint_vel": torch.zeros_like(observer.actions.default_pos[None]),
         "heights": torch.full((1, *observer.sampler.map_cells), -0.77),
         "state": torch.zeros(1, policy.state_size),
     }

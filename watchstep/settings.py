@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
@@ -136,24 +136,31 @@ def _explain(problem: Any, key: str, value: Any, hint: Any) -> InputError:
     if kind == "literal_error":
         return unknown(key, problem["input"], choices)
     expected = EXPECTED.get(kind.partition("_")[0], "a group of settings")
+    if len(problem["loc"]) > 1 and get_origin(hint) is dict:
+        return InputError(f"{key}: the entry {problem['loc'][1]!r} is wrong. {problem['msg']}.")
     if kind in ("tuple_type", "too_long", "missing"):
         expected = f"a list of {'one or more' if Ellipsis in choices else len(choices)} values"
     return InputError(f"{key} must be {expected}; got {value!r}.")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Read a file of settings into dotted keys. Values stay text until `convert` knows their type."""
+def parse_yaml(path: Path, parse: Callable[[bytes], Any], mapping: type) -> Any:
+    """What `parse` makes of a small YAML file, which must be a `mapping`."""
     if not path.is_file():
         raise InputError(f"There is no settings file at {path}.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over the 1 MB limit for a settings file.")
     try:
-        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        root = parse(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, mapping):
         raise InputError(f"{path} must hold lines of the form `key: value`.")
-    flat: dict[str, Any] = {}
+    return root
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a file of settings into dotted keys. Values stay text until `convert` knows their type."""
+    root, flat = parse_yaml(path, lambda text: yaml.compose(text, yaml.BaseLoader), yaml.MappingNode), dict[str, Any]()
     for key, value in _leaves(path, root, ""):
         if flat.setdefault(key, value) != value:
             raise InputError(f"{path} sets {key} twice, to {flat[key]} and to {value}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from watchstep import registry
-from watchstep.config import Config
+from watchstep.config import STORED_ROBOT, Config
 from watchstep.errors import InputError
 from watchstep.evaluation.episodes import set_aside_after
 from watchstep.files import write_output
@@ -26,6 +26,7 @@ from watchstep.learning.runner import Runner, new_policy, new_task
 from watchstep.learning.workers import Workers, worker_count
 from watchstep.perception import views
 from watchstep.process import deferred_interrupt, keep_freed_memory, torch_threads
+from watchstep.robot import g1, read_robot, robot_of
 from watchstep.settings import flatten
 from watchstep.sim import open_env, require_sim
 from watchstep.task.curriculum import Curriculum
@@ -139,6 +140,7 @@ def plan(
     config = (config or (resumed_config(run) if run else base_config(overrides or {}))).override(overrides or {})
     config = config.override({"perception": registry.METHODS.spelling(config.perception)})
     config = warm_start.with_inherited_settings(config, run.config if run else None)
+    config = _with_robot(config, run)
     user_parts.check_names(config)
     require_sim(config.sim)
     ranks.device(config.device)
@@ -197,6 +199,24 @@ def resumed_config(run: runs.RunInfo) -> Config:
     return run.config.override({key: written.flat()[key] for key in runs.MAY_CHANGE_ON_RESUME})
 
 
+def _with_robot(config: Config, run: runs.RunInfo | None) -> Config:
+    """`config` with its robot's description. A run has its own, whose files may be gone but must not have changed."""
+    model = config.robot.model
+    if model in g1.VARIANTS:
+        return config
+    if not run or run.config.robot.model != model:
+        return config.override({STORED_ROBOT: config.robot.description or read_robot(model).to_json()})
+    source = stored = robot_of(run.config.robot).source
+    with suppress(InputError):
+        source = read_robot(model).source
+    if source != stored:
+        raise InputError(
+            f"The robot of {model} has changed since the run in {run.folder} began. Choose another folder to train "
+            "the new robot, or move the file away to resume with the old."
+        )
+    return config.override({STORED_ROBOT: run.config.robot.description})
+
+
 def _resumed_terrain(heights: np.ndarray, config: Config, folder: Path) -> HeightMap:
     """The checkpoint's heights. The terrain file may be gone, but must not hold others."""
     try:
@@ -204,12 +224,12 @@ def _resumed_terrain(heights: np.ndarray, config: Config, folder: Path) -> Heigh
     except InputError as error:
         logger.warning("%s The run keeps the heights in its checkpoint.", error)
         current = heights
-    if current.shape != heights.shape or not np.allclose(current, heights, rtol=0, atol=1e-5):
+    if current.shape != heights.shape or not np.allclose(current, heights, rtol=0, atol=1e-5, equal_nan=True):
         raise InputError(
             f"The terrain file {config.terrain.file} has changed since the run in {folder} began. Choose another "
             "folder to train on the new heights, or move the file away to resume on the old."
         )
-    return HeightMap(heights, config.terrain.cell_size)
+    return HeightMap.stored(heights, config.terrain)
 
 
 @contextmanager

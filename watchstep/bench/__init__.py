@@ -31,7 +31,7 @@ from watchstep.learning.runs import Run
 from watchstep.perception.views import METHODS
 from watchstep.process import thread_count, torch_threads
 from watchstep.settings import convert, flatten
-from watchstep.sim.mujoco.playback import SimulatedG1
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 from watchstep.training import start_runner
 from watchstep.viz import explore
 
@@ -159,7 +159,7 @@ def _features(threads: int, scratch: Path) -> dict[str, dict[str, float]]:
 
 def _runtime(threads: int, scratch: Path) -> dict[str, float]:
     """One control step on the robot's computer, from an 8 m map to joint targets."""
-    runtime, robot = Runtime(watchstep.export("pretrained", scratch)), SimulatedG1(watchstep.make_tile("stones"))
+    runtime, robot = Runtime(watchstep.export("pretrained", scratch)), SimulatedRobot(watchstep.make_tile("stones"))
     ground, poses = robot.map(), np.random.default_rng(0).uniform(-3, 3, (5000, 4)).tolist()
     spent = [seconds(partial(runtime.step, robot.readings(), Pose(*pose), ground, (0.5, 0, 0))) for pose in poses]
     median, slow = 1e3 * np.percentile(spent, [50, 99])

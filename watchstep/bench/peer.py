@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from watchstep.errors import InputError
-from watchstep.robot.mjcf import LEG_SHAPES, UPPER_SHAPES, part_of
+from watchstep.robot import G1
 
 VARIABLE = "WATCHSTEP_UNILAB_PYTHON"
 ROBOTS, ITERATIONS = 2048, 2
@@ -60,10 +60,11 @@ def _scene(source: Path, scratch: Path, our_shapes: bool) -> Path:
     dropped = ("visual", "collision", "foot", "foot_capsule") if our_shapes else ("visual",)
     for parent in robot.iter():
         parent[:] = [e for e in parent if e.tag != "mesh" and not (e.tag == "geom" and e.get("class") in dropped)]
+    shapes = {link.name: link.shapes.tolist() for link in G1.links}
     for body in robot.iter("body") if our_shapes else ():
         name = body.attrib["name"]
-        for number, (radius, start, end) in enumerate((LEG_SHAPES | UPPER_SHAPES).get(part_of(name), [])):
-            key, kind, at = ("pos", "sphere", start) if start == end else ("fromto", "capsule", start + end)
+        for number, (radius, *ends) in enumerate(shapes.get(name, [])):
+            key, kind, at = ("pos", "sphere", ends[:3]) if ends[:3] == ends[3:] else ("fromto", "capsule", ends)
             label = f"{name.replace('ankle_roll_link', 'foot_contact')}_{number}_geom"  # as its sensors expect
             ElementTree.SubElement(body, "geom", {key: " ".join(map(str, at))}, name=label, type=kind, size=str(radius))
     robot.write(scratch / "g1.xml")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import watchstep
-from watchstep.cli import experiments, robot
+from watchstep.cli import experiments, robot, viewing
 from watchstep.cli.parser import Parser
 from watchstep.errors import InputError, TrainingError
 
@@ -27,6 +27,7 @@ def _parser() -> Parser:
     notebooks.add_argument("--solutions", action="store_true", help="add the teacher's labs, in DIR/solutions")
 
     experiments.add_commands(root)
+    viewing.add_commands(root)
     robot.add_commands(root)
 
     bench = root.command("bench", _bench, "Time every feature, small and large.")

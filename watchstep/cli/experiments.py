@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import json
 import os
 import sys
@@ -12,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import watchstep
-from watchstep.cli.parser import FIGURE_SUFFIXES, RUN_HELP, Parser, pairs
+from watchstep.cli.parser import RUN_HELP, Parser, check_figure, pairs, terrain_settings
+from watchstep.cli.viewing import draw
 from watchstep.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def add_commands(root: Parser) -> None:
     evaluate.add_argument("--suite", default="locomotion", help=suites)
     evaluate.add_argument("--map", default="true", help="true (the default) or blank; for the last three, also camera")
     evaluate.add_argument("--only", nargs="+", default=[], metavar="NAME", help="some obstacles or margins, as gap_55")
-    evaluate.add_argument("--mjcf", metavar="FILE", help="for the last three: another model of the 29-joint G1")
+    evaluate.add_argument("--mjcf", metavar="FILE", help="for the last three: another model of the robot")
     evaluate.add_argument(
         "--figure", metavar="FILE", help="of the last three; default: outputs/<RUN>_<suite>_<map>.png"
     )
@@ -69,10 +69,7 @@ def add_commands(root: Parser) -> None:
     for parser in (train, sweep, evaluate):
         parser.takes_imports()
         parser.add_argument("--sim", metavar="NAME", help="the simulator: mujoco (the default) or isaac")
-        parser.add_argument("--terrain", metavar="FILE", help="your own terrain: a PNG, NPY or CSV of heights")
-        parser.add_argument("--cell-size", metavar="M", help="of that file, in metres")
-        parser.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
-        parser.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
+        parser.takes_terrain()
     for parser in (evaluate, sweep):
         parser.add_argument(
             "--episodes", metavar="N", help="per terrain, obstacle or value; or `paper` for the paper's count"
@@ -84,12 +81,7 @@ def _changes(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that options name."""
     options = ("perception", "init", "fpm", "steps", "seed", "threads", "sim", "device")
     named = {name: getattr(args, name, None) for name in options}
-    named |= {f"terrain.{name}": getattr(args, name) for name in ("cell_size", "height_scale", "black_is_unknown")}
-    if args.terrain:
-        named |= {"terrain.file": args.terrain, "terrain.kinds": "file"}
-    elif args.cell_size or args.height_scale:
-        raise InputError("--cell-size and --height-scale describe the file given with --terrain.")
-    return {key: value for key, value in named.items() if value is not None} | pairs(args.set)
+    return {key: value for key, value in named.items() if value is not None} | terrain_settings(args) | pairs(args.set)
 
 
 def _config(args: argparse.Namespace) -> Config | None:
@@ -136,8 +128,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     config = watchstep.Config().override(_changes(args))
     own = watchstep.HeightMap.from_config(config.terrain) if config.terrain.file else None
     out, suite = _episodes_file(args.out) if args.out else None, args.suite.strip().lower()
-    if args.figure and Path(args.figure).suffix.lower() not in FIGURE_SUFFIXES:
-        raise InputError(f"--figure must end in .png, .pdf or .svg; got {args.figure}.")
+    check_figure("--figure", args.figure)
 
     from watchstep.evaluation.episodes import episodes_path, save_episodes
     from watchstep.evaluation.suites import SUITES, episode_count
@@ -162,16 +153,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     if suite not in SUITES:
         source = Path(args.run).resolve()
         name = source.parent.name if source.name == "policy.onnx" else source.stem
-        _draw(suite, scores, Path(args.figure or f"outputs/{name}_{suite}_{kind}.png").expanduser())
-
-
-def _draw(suite: str, scores: Any, path: Path) -> None:
-    from watchstep import viz
-    from watchstep.files import write_output
-
-    viz.use_style()
-    viz.suite_plot(suite, scores).savefig(content := io.BytesIO(), format=path.suffix[1:].lower())
-    print(f"Figure: {write_output(path, content.getvalue())}", file=sys.stderr)
+        draw(lambda viz: viz.suite_plot(suite, scores), args.figure or f"outputs/{name}_{suite}_{kind}.png")
 
 
 def _episodes_file(out: str) -> Path:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from watchstep.errors import InputError, unknown
 
 RUN_HELP = "a run folder, or the word pretrained"
-FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,6 +39,18 @@ class Parser(argparse.ArgumentParser):
             help="a module with your terms, method, terrain or foothold model; repeatable",
         )
 
+    def takes_terrain(
+        self, summary: str = "your own: a PNG, NPY or CSV of heights, or an OBJ, STL or PLY mesh"
+    ) -> None:
+        """Add `--terrain` and the options that describe its file, which `terrain_settings` reads."""
+        self.add_argument("--terrain", metavar="FILE", help=summary)
+        self.add_argument("--cell-size", metavar="M", help="of that file, in metres; for a mesh, 0.04 by default")
+        self.add_argument("--height-scale", metavar="M", help="metres per unit of a table, or from black to white")
+        self.add_argument("--black-is-unknown", action="store_true", default=None, help="in that image")
+        self.add_argument("--mesh-scale", metavar="M", help="metres per unit of a mesh")
+        self.add_argument("--up", metavar="AXIS", help="a mesh's vertical axis: x, y or z")
+        self.add_argument("--unknown", metavar="HOW", help="cells without a height: hole (a mesh's default) or fill")
+
     def read(self, argv: list[str]) -> argparse.Namespace:
         """Parse `argv`. An option that names a setting, such as `--ppo.robots 64`, is added to `set`."""
         commands = self.commands.choices
@@ -59,6 +71,21 @@ class Parser(argparse.ArgumentParser):
         args = self.parse_args(plain)
         args.set = getattr(args, "set", []) + settings
         return args
+
+
+def check_figure(option: str, path: str | None) -> None:
+    if path and Path(path).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"{option} must end in .png, .pdf or .svg; got {path}.")
+
+
+def terrain_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that `--terrain` and its options name."""
+    options = ("cell_size", "height_scale", "black_is_unknown", "mesh_scale", "up", "unknown")
+    named = {f"terrain.{name}": getattr(args, name) for name in options if getattr(args, name) is not None}
+    if named and not args.terrain:
+        option = next(iter(named)).removeprefix("terrain.").replace("_", "-")
+        raise InputError(f"--{option} describes the file given with --terrain.")
+    return named | ({"terrain.file": args.terrain, "terrain.kinds": "file"} if args.terrain else {})
 
 
 def pairs(texts: Sequence[str]) -> dict[str, str]:

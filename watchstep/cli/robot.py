@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import watchstep
-from watchstep.cli.parser import FIGURE_SUFFIXES, RUN_HELP, Parser
+from watchstep.cli.parser import RUN_HELP, Parser, check_figure
 from watchstep.errors import InputError, unknown
 
 FRAMES = ("pelvis", "torso", "mid360")
@@ -35,7 +35,7 @@ def add_commands(root: Parser) -> None:
     deploy.add_argument("--odometry-frame", nargs="+", metavar="FRAME", help=f"{tracked}; default: its child_frame_id")
     deploy.add_argument("--map-topic", default="rt/elevation_map", metavar="NAME", help="default: %(default)s")
     deploy.add_argument("--max-speed", type=float, default=0.8, metavar="M/S", help="at full stick; default: 0.8")
-    deploy.add_argument("--mode-machine", type=int, metavar="N", help="vouch that this unknown one has 29 joints")
+    deploy.add_argument("--mode-machine", type=int, metavar="N", help="vouch that this unknown one fits the policy")
     deploy.add_argument("--logs", metavar="DIR", help="default: DIR/logs")
     deploy.add_argument(
         "--rehearse", nargs="?", const="boxes", metavar="TERRAIN", help="simulate the robot on loopback"
@@ -54,8 +54,7 @@ def _export(args: argparse.Namespace) -> None:
 def _map(args: argparse.Namespace) -> None:
     from watchstep.deploy.bags import read_maps
 
-    if args.out and Path(args.out).suffix.lower() not in FIGURE_SUFFIXES:
-        raise InputError(f"--out must end in .png, .pdf or .svg; got {args.out}.")
+    check_figure("--out", args.out)
     (ground,) = read_maps(args.file, args.topic, args.layer, last=True)
     if args.at:
         print(f"{float(ground.height(*args.at)):.6g}")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from watchstep.deploy.kinematics import JOINT_NAMES, LOWER, UPPER
+from watchstep.deploy.kinematics import G1_MOTORS, JOINT_NAMES, LOWER, UPPER
 from watchstep.deploy.map_checks import check_path
 from watchstep.deploy.maps import ElevationMap
 from watchstep.deploy.perception import Perception, check_fresh
@@ -32,8 +32,8 @@ DECELERATION = 1.3
 WARM, HOT, TOO_HOT = (70, 100), (80, 110), (85, 120)
 """Degrees Celsius at a motor's casing and in its winding: to warn from, to stop from, and Unitree's limits."""
 JOINTS = len(JOINT_NAMES)
-FULL_ROBOTS = (5, 11, 13, 15)
-VARIANTS = dict.fromkeys((6, 12, 14, 16), "a locked waist") | dict.fromkeys((4, 10), "23 joints")
+MODE_MACHINES = {"g1": (5, 11, 13, 15), "g1-locked-waist": (6, 12, 14, 16), "g1-23": (4, 10)}
+DESCRIPTIONS = {"g1": "29 free joints", "g1-locked-waist": "a locked waist", "g1-23": "23 joints"}
 R2, L2, A, B, UP = (1 << bit for bit in (4, 5, 8, 9, 12))
 REMOTE = struct.Struct("<2xHff8xf16x")
 """The remote's 40 bytes: the buttons, the left stick's x, the right stick's x and the left stick's y."""
@@ -50,7 +50,7 @@ class Mode(enum.IntEnum):
 
 
 class MotorCommand(NamedTuple):
-    """Each of the 29 motors applies stiffness (position - q) - damping dq."""
+    """Each of the 29 motors applies stiffness (position - q) - damping dq. A variant's missing ones get no gains."""
 
     position: np.ndarray
     stiffness: np.ndarray
@@ -66,7 +66,7 @@ class Controller:
     Args:
         runtime: the exported policy.
         max_speed: in m/s and rad/s, at full stick.
-        full_robot: a `mode_machine` that we do not know, and that the user says is a 29-joint G1.
+        full_robot: a `mode_machine` that we do not know, and that the user says is the variant that the policy is for.
         odometry_frame: what the odometry tracks, if not its `child_frame_id`: a name, or a mounting on the torso.
     """
 
@@ -78,6 +78,9 @@ class Controller:
         odometry_frame: str | Sequence[float] | None = None,
     ) -> None:
         check_range("max_speed", max_speed, 0.1, 1)
+        if runtime.variant is None:
+            raise InputError(f"{runtime.policy.path} is for another robot. This driver is for Unitree's G1 alone.")
+        self.variant, self.present = runtime.variant, G1_MOTORS[runtime.variant]
         self.runtime, self.max_speed, self.full_robot = runtime, max_speed, full_robot
         self.perception = Perception(odometry_frame)
         self.mode, self.motors, self.steps = Mode.PASSIVE, DAMPING, 0
@@ -94,9 +97,9 @@ class Controller:
         self._check_variant(state.mode_machine)
         if self.state is not None and state.tick == self.state.tick:
             return
-        imu, motors = state.imu_state, state.motor_state[:JOINTS]
+        imu, motors = state.imu_state, [state.motor_state[motor] for motor in self.present]
         gyro, quat = np.array(imu.gyroscope, float), np.array(imu.quaternion, float)
-        joint_pos, joint_vel = np.array([motor.q for motor in motors]), np.array([motor.dq for motor in motors])
+        joint_pos, joint_vel = self._spread([motor.q for motor in motors]), self._spread([motor.dq for motor in motors])
         if not (abs(np.concatenate([gyro, joint_pos, joint_vel])).max() < 1e3 and abs(quat @ quat - 1) < 0.2):
             self.state_fault = "The robot's readings are not finite, or the IMU's quaternion is not of unit length."
             return
@@ -143,7 +146,7 @@ class Controller:
                 raise Fault(f"This program stalled, and lost the robot's state for {1e3 * paused:.0f} ms.")
             if self.mode == Mode.PASSIVE and asked(L2 | UP):
                 self.mode, self.since, self.due = Mode.STAND, now, now
-                self.start_pos = np.clip(self.readings.joint_pos, LOWER, UPPER)
+                self.start_pos = np.clip(self.readings.joint_pos, LOWER, UPPER)[self.present]
                 log.info("Standing. Press R2+A to walk.")
             if self.mode:
                 self._check_state(now)
@@ -179,8 +182,7 @@ class Controller:
         runtime = self.runtime
         if self.mode == Mode.STAND:
             share = min((now - self.since) / RAMP_S, 1)
-            position = self.start_pos + share * (runtime.default_pos - self.start_pos)
-            self.motors = MotorCommand(position, runtime.stiffness, runtime.damping)
+            self._hold(self.start_pos + share * (runtime.default_pos - self.start_pos))
         if self.state is None or now < self.due - runtime.step_dt / 8:
             return
         self.due = max(self.due + runtime.step_dt, now + runtime.step_dt / 2)
@@ -212,8 +214,20 @@ class Controller:
             self.command = self.command - self.command.clip(-change, change)
         else:
             self.command = self.sticks
-        targets = runtime.step(self.readings, pose, ground, self.command.tolist())
-        self.motors = MotorCommand(targets, runtime.stiffness, runtime.damping)
+        readings = Readings(*self.readings[:3], *(values[self.present] for values in self.readings[3:]))
+        self._hold(runtime.step(readings, pose, ground, self.command.tolist()))
+
+    def _hold(self, targets: np.ndarray) -> None:
+        self.motors = MotorCommand(*map(self._spread, (targets, self.runtime.stiffness, self.runtime.damping)))
+
+    def _spread(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        """The values of the motors that this variant has, in their places among the 29."""
+        spread = np.zeros(JOINTS)
+        spread[self.present] = values
+        return spread
+
+    def _motor_states(self) -> list[tuple[str, Any]]:
+        return [(JOINT_NAMES[motor], self.state.motor_state[motor]) for motor in self.present]
 
     def _check_state(self, now: float) -> None:
         """The faults that end in damping."""
@@ -233,26 +247,27 @@ class Controller:
             raise Fault("The remote is lost.")
         if hot := self._hot_motor(HOT):
             raise Fault(f"{hot} Let it cool.")
-        for name, motor in zip(JOINT_NAMES, self.state.motor_state, strict=False):
+        for name, motor in self._motor_states():
             if motor.motorstate:
                 raise Fault(f"The motor of {name} reports the error {motor.motorstate:#x}.")
 
     def _hot_motor(self, limits: tuple[int, int]) -> str:
         """A sentence on the first motor that has reached either of `limits`, if there is one."""
-        for name, motor in zip(JOINT_NAMES, self.state.motor_state, strict=False):
+        for name, motor in self._motor_states():
             casing, winding = motor.temperature
             if casing >= limits[0] or winding >= limits[1]:
                 return f"The motor of {name} is hot: {casing} C at its casing and {winding} C in its winding."
         return ""
 
     def _check_variant(self, mode_machine: int) -> None:
-        if mode_machine in VARIANTS:
+        for variant, known in MODE_MACHINES.items():
+            if mode_machine in known and variant != self.variant:
+                raise InputError(
+                    f"This G1 has {DESCRIPTIONS[variant]} (mode_machine {mode_machine}), but the policy was made for "
+                    f"{DESCRIPTIONS[self.variant]}. Fine-tune it with --robot.model {variant}."
+                )
+        if mode_machine not in (*MODE_MACHINES[self.variant], self.full_robot):
             raise InputError(
-                f"This G1 has {VARIANTS[mode_machine]} (mode_machine {mode_machine}), but the policy was made for 29 "
-                "free joints."
-            )
-        if mode_machine not in (*FULL_ROBOTS, self.full_robot):
-            raise InputError(
-                f"mode_machine {mode_machine} is not a G1 that we know. If it has 29 free joints, add "
+                f"mode_machine {mode_machine} is not a G1 that we know. If it has {DESCRIPTIONS[self.variant]}, add "
                 f"--mode-machine {mode_machine}."
             )

@@ -17,6 +17,12 @@ def _columns(*names: str) -> np.ndarray:
 
 
 JOINT_NAMES = [f"{link['joint']}_joint" for link in _LINKS]
+G1_MOTORS = {
+    "g1": list(range(29)),
+    "g1-locked-waist": [*range(13), *range(15, 29)],
+    "g1-23": [*range(13), *range(15, 20), *range(22, 27)],
+}
+"""The motors that each variant has. Its messages keep the places of the others, whose joints are as if at 0."""
 LOWER, UPPER = _columns("lower", "upper").T
 AXES = np.array([[float(link["axis"] == name) for name in "xyz"] for link in _LINKS])
 FEET, TORSO = [5, 11], 14

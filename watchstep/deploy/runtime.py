@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime
 
-from watchstep.deploy.kinematics import JOINT_NAMES, LOWER, UPPER
+from watchstep.deploy.kinematics import G1_MOTORS, JOINT_NAMES, LOWER, UPPER
 from watchstep.deploy.maps import ElevationMap
 from watchstep.errors import InputError, check_format
 
@@ -26,13 +26,13 @@ class Fault(InputError):
 
 
 class Readings(NamedTuple):
-    """What the robot feels, in SI units. The base is the pelvis, and joints are in motor order."""
+    """What the robot feels, in SI units. The base is the pelvis, and joints are those of `joint_names`."""
 
     base_lin_vel: np.ndarray  # [3], in the base frame
     base_ang_vel: np.ndarray  # [3], in the base frame
     base_quat: np.ndarray  # [4], wxyz. Only its tilt is used, so the IMU's yaw may drift
-    joint_pos: np.ndarray  # [29]
-    joint_vel: np.ndarray  # [29]
+    joint_pos: np.ndarray
+    joint_vel: np.ndarray
 
 
 class Pose(NamedTuple):
@@ -107,13 +107,16 @@ class Runtime:
     def __init__(self, policy: str | Path | OnnxPolicy) -> None:
         self.policy = policy if isinstance(policy, OnnxPolicy) else OnnxPolicy(policy)
         meta = self.policy.meta
-        if meta.get("joint_names") != JOINT_NAMES:
-            raise InputError(f"{self.policy.path} is not for the G1's 29 joints in motor order.")
+        self.variant = variant if isinstance(variant := meta.get("robot", "g1"), str) else None  # of the G1
+        motors = G1_MOTORS.get(self.variant or "", [])
+        if self.variant and meta.get("joint_names") != [JOINT_NAMES[motor] for motor in motors]:
+            raise InputError(f"{self.policy.path} is not for the G1's {len(motors)} joints in motor order.")
+        self.limits = (LOWER[motors], UPPER[motors]) if self.variant else np.transpose(meta["joint_limits"])
         self.stiffness, self.damping, self.default_pos = (
             np.array(meta[key], dtype=float) for key in ("stiffness", "damping", "default_joint_pos")
         )
         gains = np.concatenate([self.stiffness, self.damping])
-        if not (((gains >= 0) & (gains <= 1000)).all() and within_limits(self.default_pos)):
+        if not (((gains >= 0) & (gains <= (1e3 if self.variant else 1e6))).all() and self._allowed(self.default_pos)):
             raise InputError(f"{self.policy.path} is damaged: its gains or its default pose are out of range.")
         self.step_dt: float = meta["step_dt"]
         self.points = self.policy.map_points()
@@ -124,7 +127,7 @@ class Runtime:
         self.state = np.zeros(self.policy.shapes["state"], np.float32)
 
     def step(self, readings: Readings, pose: Pose, ground: ElevationMap, command: Sequence[float]) -> np.ndarray:
-        """Return the 29 joint targets for a `command` of vx, vy and yaw rate, or raise `Fault`."""
+        """Return the joint targets for a `command` of vx, vy and yaw rate, or raise `Fault`."""
         inputs = {
             name: np.array(value, np.float32, ndmin=2) for name, value in zip(Readings._fields, readings, strict=True)
         }
@@ -137,12 +140,11 @@ class Runtime:
         heights = ground.around(pose, self.points).astype(np.float32, copy=False)
         self.inputs = inputs | {"heights": heights[None], "state": self.state}
         self.outputs = self.policy(self.inputs)
-        if not within_limits(self.outputs[0]):
+        if not self._allowed(self.outputs[0]):
             raise Fault("The policy returned targets outside the joints' limits.")
         self.state = self.outputs[2]
         return self.outputs[0][0]
 
-
-def within_limits(joint_pos: np.ndarray) -> bool:
-    """NaN is not."""
-    return bool(((joint_pos >= LOWER) & (joint_pos <= UPPER)).all())
+    def _allowed(self, joint_pos: np.ndarray) -> bool:
+        """Whether these are within the joints' limits. NaN is not."""
+        return bool(((joint_pos >= self.limits[0]) & (joint_pos <= self.limits[1])).all())

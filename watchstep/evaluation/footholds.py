@@ -19,6 +19,7 @@ from watchstep.perception.fit import foothold_errors
 from watchstep.perception.observer import Observer
 from watchstep.perception.raibert import raibert_footholds
 from watchstep.perception.sampler import grid_offsets
+from watchstep.robot import G1, RobotSpec
 from watchstep.settings import convert
 from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import catalog
@@ -65,10 +66,10 @@ def collect_footholds(
     return FootholdData.from_frames(frames, "cpu", layout=run.policy.observer.fpm_terms.layout, **details)
 
 
-def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float) -> Tensor:
+def raibert_baseline(data: FootholdData, samples: Samples, gait_period: float, robot: RobotSpec = G1) -> Tensor:
     """Raibert's prediction [M, 2, 2] for samples of horizon 2."""
     at = samples.frame, samples.robot
-    return raibert_footholds(data.velocity[at], data.command[at], data.phase[at], gait_period)
+    return raibert_footholds(data.velocity[at], data.command[at], data.phase[at], gait_period, robot.stance.tolist())
 
 
 def prediction_errors(

@@ -1,4 +1,4 @@
-"""The measures of a gait, from one scripted walk on level ground. Joints are the legs' twelve."""
+"""The measures of a gait, from one scripted walk on level ground. Joints are the legs'."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import pandas as pd
 
 from watchstep.config import STEP_DT
 from watchstep.frames import heading, rotate
-from watchstep.robot import g1
+from watchstep.robot import G1, RobotSpec
 from watchstep.robot.mjcf import SIDES
-from watchstep.sim.mujoco.playback import PHYSICS_DT, SUBSTEPS, SimulatedG1, Walk
+from watchstep.sim.mujoco.playback import Walk
+from watchstep.sim.mujoco.simulated import PHYSICS_DT, SUBSTEPS, SimulatedRobot
 
 CHANGES = np.array([0, 1, 5, 7, 9, 11])
 COMMANDS = np.array([(0, 0, 0), (0.7, 0, 0), (0, 0, 0.6), (0, 0.3, 0), (-0.4, 0, 0), (0, 0, 0)])
@@ -20,7 +21,6 @@ SCRIPT_S, FORWARD_S, CREEP_S = 13.0, (2.0, 5.0), (12.0, 17.0)
 STRIDE_S, TRANSIENT_S = 0.8, 0.5
 CONTACT_FORCE, MIN_SWING_S, IMPACT_S = 0.02, 0.1, 0.1  # the force is in body weights
 AT_STOP = 1e-3
-LEGS = slice(g1.LEG_JOINTS)
 MEASURES = [
     *("swing_height_cm", "power_w", "touchdown_speed_m_s", "peak_force_bw"),
     *("jitter_mrad", "at_stop_percent", "velocity_error_m_s", "creep_cm"),
@@ -38,11 +38,11 @@ class GaitRecorder:
     def __init__(self) -> None:
         self.rows: list[list[float]] = []
 
-    def __call__(self, robot: SimulatedG1) -> None:
+    def __call__(self, robot: SimulatedRobot) -> None:
         model, data = robot.model, robot.data
         mujoco.mj_rnePostConstraint(model, data)
         forces = data.cfrc_ext[robot.feet, 5] / (model.body_subtreemass[0] * -model.opt.gravity[2])
-        power = abs(data.actuator_force[LEGS] * data.actuator_velocity[LEGS]).sum()
+        power = abs(data.actuator_force * data.actuator_velocity)[: robot.robot.leg_joints].sum()
         self.rows.append([data.time, *robot.soles()[:, 2], *forces, power])
 
     def trace(self, walk: Walk) -> pd.DataFrame:
@@ -75,11 +75,12 @@ def velocity_error(trace: pd.DataFrame) -> float:
     return np.hypot(error.vx, error.vy)[(command == earlier).all(axis=1) & command.any(axis=1)].mean()
 
 
-def measure(trace: pd.DataFrame, targets: np.ndarray, xy: np.ndarray) -> dict[str, float]:
-    """Score a walk, given its joint `targets` [T, 29] and its base's `xy` [T, 2] at each control step."""
+def measure(trace: pd.DataFrame, targets: np.ndarray, xy: np.ndarray, robot: RobotSpec = G1) -> dict[str, float]:
+    """Score a walk, given its joint `targets` [T, joints] and its base's `xy` [T, 2] at each control step."""
     steps = swings(trace)
     moving = steps[steps.time.between(CHANGES[1], CHANGES[-1])]
-    targets, (lower, upper) = targets[: round(SCRIPT_S / STEP_DT), LEGS], g1.JOINT_LIMITS[LEGS].T
+    targets = targets[: round(SCRIPT_S / STEP_DT), : robot.leg_joints]
+    lower, upper = robot.joint_limits[: robot.leg_joints].T
     return {
         "swing_height_cm": 100 * steps.height[steps.time.between(*FORWARD_S)].mean(),
         "power_w": trace.power[trace.time.between(*FORWARD_S)].mean(),

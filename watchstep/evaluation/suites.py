@@ -24,10 +24,11 @@ from watchstep.evaluation.scoring import Scores
 from watchstep.evaluation.trials import Trials, run_trials
 from watchstep.evaluation.walks import WALK_SUITES, evaluate_walks, is_export
 from watchstep.learning.runs import Run, load
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.settings import convert
 from watchstep.sim import require_sim
-from watchstep.sim.mujoco.playback import CallablePolicy, MapKind
+from watchstep.sim.mujoco.playback import CallablePolicy
+from watchstep.sim.mujoco.simulated import MapKind
 from watchstep.task.curriculum import TileAssignment
 from watchstep.terrain import benchmarks
 from watchstep.terrain.catalog import has_met_unseen, make_tile, tile_rng
@@ -57,7 +58,7 @@ class Round:
         self, suite: str, tiles: Mapping[str, Tile], low: list[float], high: list[float], seconds: float, mass: float
     ) -> Trials:
         """Starts and commands between `low` and `high`, on robots whose links' masses vary by the share `mass`."""
-        drawn, links = self.draw(suite, len(tiles), low, high), len(g1.LINKS)
+        drawn, links = self.draw(suite, len(tiles), low, high), len(robot_of(self.run.config.robot).links)
         variation = {
             "mass_scale": self.draw("masses", len(tiles), [1 - mass] * links, [1 + mass] * links),
             "torso_com": self.draw("torso", len(tiles), [-TORSO_COM] * 3, [TORSO_COM] * 3),
@@ -71,7 +72,9 @@ class Round:
         else:
             groups = benchmarks.group_of(benchmarks.LOCOMOTION)
             tiles = {name: benchmarks.locomotion_tile(name, self.seed) for name in groups}
-        low, high = [-1.5, -1.5, -np.pi, -1, -0.5, 0], [1.5, 1.5, np.pi, 1, 0.5, 0]
+        own = tiles.get("file")
+        spread = own.start_radius if own and np.isfinite(own.rim) else 1.5  # so that none starts in a hole
+        low, high = [-spread, -spread, -np.pi, -1, -0.5, 0], [spread, spread, np.pi, 1, 0.5, 0]
         trials = self.trials("locomotion", tiles, low, high, LOCOMOTION_S, LINK_MASS)
         labels = pd.DataFrame({"terrain": trials.terrain.names})
         return trials, labels.assign(group=labels.terrain.map(groups), episode=labels.index // len(tiles))
@@ -161,11 +164,11 @@ def evaluate(
     only: str | Sequence[str] = (),
     mjcf: str | Path | None = None,
 ) -> Scores:
-    """Run a benchmark on the 29-joint robot, on terrain that no training run has seen.
+    """Run a benchmark on the full robot, on terrain that no training run has seen.
 
     Args:
         run: whose policy to test. The last three suites also take an exported policy, or any callable
-            `policy(readings, pose, ground, command) -> 29 joint targets`: see docs/benchmarks.md.
+            `policy(readings, pose, ground, command) -> the G1's 29 joint targets`: see docs/benchmarks.md.
         suite: `locomotion`, `corridor` or `footholds`; `obstacles`, `margins` or `gait`.
         episodes: how many per terrain, or "paper" for the paper's count; in the last three suites, how many tries.
         seed: for the terrain, the starts and the commands. Runs given the same seed face the same episodes.
@@ -177,7 +180,7 @@ def evaluate(
         sim: the simulator, `mujoco` or `isaac`, whichever the run was trained on.
         map: `true`; `blank`, which reads as level ground at the lower foot; or, in the last three suites, `camera`.
         only: some of the obstacles or margins, by name. An obstacle may have any size, as in `gap_45`.
-        mjcf: in the last three suites, another model of the 29-joint G1.
+        mjcf: in the last three suites, another model of the robot.
     """
     suite = str(suite).strip().lower()
     if suite not in SUITES and suite not in WALK_SUITES:

@@ -48,7 +48,7 @@ class Motion(NamedTuple):
 
 
 def trial_config(config: Config, threads: int = 0, sim: str = "mujoco") -> Config:
-    """The same for every run, whatever it was trained on: 29 joints, all collisions, 5 ms, nominal in every way."""
+    """The same for every run, whatever it was trained on: all joints, all collisions, 5 ms, nominal in every way."""
     calm = {key: 0 for key in config.flat() if key.startswith(("noise.", "randomisation."))}
     return config.override(
         calm

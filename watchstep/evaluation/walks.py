@@ -23,7 +23,8 @@ from watchstep.evaluation.scoring import Scores
 from watchstep.exporting import policy_file
 from watchstep.learning.runs import Run, load
 from watchstep.process import thread_count
-from watchstep.sim.mujoco.playback import CallablePolicy, Conditions, MapKind, Walk, walk
+from watchstep.sim.mujoco.playback import CallablePolicy, Walk, robot_of_policy, walk
+from watchstep.sim.mujoco.simulated import Conditions, MapKind
 from watchstep.terrain import courses, shapes
 from watchstep.terrain.catalog import tile_rng
 from watchstep.terrain.tile import Tile
@@ -32,7 +33,6 @@ NOISE = NoiseConfig(lin_vel=0.1, ang_vel=0.2, gravity=0.03, joint_pos=0.01, join
 FRICTION, DELAY = 0.8, 0.01
 SPEEDS, ALLOWED_DISTANCE = (0.5, 0.8), 6.5
 """A crossing is commanded at a speed in this range, and has as long as that takes to cover this distance."""
-LEVEL = Tile(24.0, shapes.slab(24.0), rim=0.25)  # with this rim, a pelvis under 0.45 m is a fall
 PUSH_TIMES = (3.0, 6.0, 9.0)
 MARGINS: dict[str, tuple[float, ...]] = {  # the values tried, from mild to severe
     "delay_ms": (10, 20, 30, 40, 50, 60, 70, 80, 100, 120),
@@ -56,6 +56,11 @@ class Walker:
     threads: int
     pool: Executor
     bar: tqdm
+
+    @property
+    def level(self) -> Tile:
+        """Level ground. With this rim, a G1 has fallen once its pelvis is under 0.45 m."""
+        return Tile(24.0, shapes.slab(24.0), rim=0.25 * robot_of_policy(self.policy).stature)
 
     def walk(self, tile: Tile, rng: np.random.Generator, changes: dict[str, Any], **options: Any) -> Walk:
         """One walk, with `changes` to the nominal conditions and delay."""
@@ -122,7 +127,7 @@ def _margins(walker: Walker, names: Sequence[str]) -> Scores:
         def upright(value: float, episode: int) -> bool:
             rng = tile_rng(f"margins/{name}", walker.seed, episode)
             changes = perturbation(name, value, rng)
-            return not walker.walk(LEVEL, rng, changes, command=gait.script, seconds=gait.SCRIPT_S).fell
+            return not walker.walk(walker.level, rng, changes, command=gait.script, seconds=gait.SCRIPT_S).fell
 
         def together(value: float, episodes: range) -> list[bool]:
             return list(walker.pool.map(upright, [value] * len(episodes), episodes))
@@ -142,10 +147,11 @@ def _margins(walker: Walker, names: Sequence[str]) -> Scores:
 def _gait(walker: Walker, names: Sequence[str]) -> Scores:
     def record(episode: int) -> tuple[dict[str, Any], pd.DataFrame | None]:
         recorder, rng = gait.GaitRecorder(), tile_rng("gait", walker.seed, episode)
-        done = walker.walk(LEVEL, rng, {}, command=gait.script, seconds=gait.CREEP_S[1], on_step=recorder)
+        done = walker.walk(walker.level, rng, {}, command=gait.script, seconds=gait.CREEP_S[1], on_step=recorder)
         row, trace = {"terrain": "flat", "group": "gait", "episode": episode, "fell": done.fell}, recorder.trace(done)
         if not done.fell:
-            row |= gait.measure(trace, np.concatenate([outputs[0] for outputs in done.outputs]), done.qpos[:, :2])
+            targets = np.concatenate([outputs[0] for outputs in done.outputs])
+            row |= gait.measure(trace, targets, done.qpos[:, :2], done.robot)
         return row, None if episode else trace
 
     found, traces = zip(*walker.pool.map(record, range(walker.tries)), strict=True)
@@ -177,7 +183,8 @@ def is_export(source: object) -> bool:
     return path.suffix.lower() == ".onnx" or ((path / "policy.onnx").is_file() and not any(path.glob("model_*.pt")))
 
 
-def _playable(source: str | Path | Run | OnnxPolicy | CallablePolicy) -> OnnxPolicy | CallablePolicy:
+def playable(source: str | Path | Run | OnnxPolicy | CallablePolicy) -> OnnxPolicy | CallablePolicy:
+    """What `walk` takes. A run is exported."""
     if callable(source):
         return source
     if not isinstance(source, str | Path | Run):
@@ -208,7 +215,7 @@ def evaluate_walks(
             courses.kind_and_size(name)
         elif name not in MARGINS:
             raise unknown("margin", name, MARGINS)
-    policy = _playable(source)
+    policy = playable(source)
     threads = thread_count(threads) if isinstance(policy, OnnxPolicy) else 1  # a callable keeps one walk's state
     pool = ThreadPoolExecutor(threads)
     try:

@@ -15,6 +15,7 @@ from watchstep.learning.networks import Network
 from watchstep.perception import footing
 from watchstep.perception.observer import Observer
 from watchstep.perception.sensors import Sensors, level
+from watchstep.robot import robot_of
 from watchstep.robot.course_holding import hold_course
 from watchstep.robot.gait_clock import moving
 from watchstep.robot.kinematics import Legs
@@ -26,7 +27,7 @@ class Policy(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, self.observer, self.legs = config, Observer(config), Legs()
+        self.config, self.observer, self.legs = config, Observer(config), Legs(robot_of(config.robot))
         noise = {"class_name": "GaussianDistribution", "init_std": config.ppo.initial_std, "std_type": "log"}
         encoder, actions = ENCODERS[self.observer.view.encoder](self.observer), self.observer.actions
         self.actor = Network("policy", self.observer.size, actions.outputs, config, encoder, distribution_cfg=noise)
@@ -70,7 +71,7 @@ class Policy(nn.Module):
         heights: Tensor,
         state: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return joint targets [N, 29], footholds [N, K, 2] and the next state. See docs/formats.md."""
+        """Return joint targets [N, joints], footholds [N, K, 2] and the next state. See docs/formats.md."""
         actions, clock = self.observer.actions, self.observer.actions.clock
         tick, last_action, strayed, history = _finite(state).split(self.state_parts, dim=1)
         tick, gravity = tick[:, 0], nn.functional.normalize(torch.stack(gravity_direction(base_quat), dim=1), dim=1)

@@ -21,7 +21,7 @@ from watchstep.terrain.catalog import has_met_unseen
 
 FROM_FPM_FILE = ("observation.fpm", "fpm.class_name", "fpm.hidden")
 """The settings that a fitted model brings with it."""
-SHAPING = ("perception", "observation.", "ppo.hidden", "robot.driven", "robot.pace")
+SHAPING = ("perception", "observation.", "ppo.hidden", "robot.model", "robot.driven", "robot.pace")
 """The settings that can change a network's shape."""
 GENTLE_RATE = 1e-4
 """The rate to start from where the source's is not stored. A trained policy does not survive the usual one."""

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from watchstep.config import Config
+from watchstep.config import Config, RobotConfig
 from watchstep.errors import InputError, check_format
 from watchstep.files import write_output
 from watchstep.frames import rotate
-from watchstep.perception import logs
+from watchstep.perception import log_columns, logs
 from watchstep.perception.groups import Layout, ObservationGroup
 from watchstep.perception.labels import find_touchdowns, label_touchdowns
 from watchstep.perception.sensors import standing_sensors
 from watchstep.perception.terms import SIDE, default_fpm, paper_state
-from watchstep.robot import g1
+from watchstep.robot import G1, robot_of
 from watchstep.robot.kinematics import Legs
 from watchstep.terrain.catalog import make_tile
 from watchstep.terrain.tile import Tile
@@ -119,21 +119,25 @@ class FootholdData:
         return write_output(path, content.getvalue())
 
     @classmethod
-    def load(cls, path: str | Path) -> FootholdData:
-        """Read what `save` wrote, or a robot's walking log as CSV or NPZ. Nothing in the file is run."""
+    def load(cls, path: str | Path, robot: str | Path | RobotConfig = "g1") -> FootholdData:
+        """Read what `save` wrote, or a walking log as CSV or NPZ. Nothing in the file is run.
+
+        `robot` says whose log it is: a value of `robot.model`, or a run's `config.robot`.
+        """
         path = Path(path).expanduser()
+        config = Config().override({"robot": robot} if isinstance(robot, RobotConfig) else {"robot.model": robot})
         if not path.is_file():
             raise InputError(f"There is no foothold data set at {path}.")
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return cls._from_log(path, logs.read_csv_columns(path))
+            return cls._from_log(path, log_columns.of_csv(path, robot_of(config.robot)), config)
         try:
             with zipfile.ZipFile(path) as archive:
                 size = sum(member.file_size for member in archive.infolist())
             if size > MAX_BYTES:
                 raise InputError(f"{path} unpacks to {size / 2**30:.1f} GB; the limit is {MAX_BYTES >> 30} GB.")
             with np.load(path, allow_pickle=False) as file:
-                if "format_version" not in file and (columns := logs.npz_columns(path, file)):
-                    return cls._from_log(path, columns)
+                if "format_version" not in file and (columns := log_columns.of_npz(path, file, robot_of(config.robot))):
+                    return cls._from_log(path, columns, config)
                 version = file["format_version"].item() if "format_version" in file else None
                 check_format(path, version, FORMAT_VERSION)
                 named = [file[key].tolist() for part in fields(Layout) if (key := f"input_{part.name}") in file]
@@ -154,12 +158,14 @@ class FootholdData:
         return cls(**tensors, terrain=tuple(terrain), difficulty=difficulty, seed=seed, layout=layout)
 
     @classmethod
-    def _from_log(cls, path: Path, columns: Mapping[str, np.ndarray]) -> FootholdData:
+    def _from_log(cls, path: Path, columns: Mapping[str, np.ndarray], config: Config) -> FootholdData:
         """A log's inputs are the paper's, of the joints that it has."""
-        frames: dict[str, Any] = logs.frames_of_log(path, columns, MAX_FRAMES)
+        standing = standing_sensors(config)
+        frames: dict[str, Any] = logs.frames_of_log(path, columns, standing.robot, MAX_FRAMES)
         read = {key.removeprefix("sensors."): frames.pop(key)[:, 0] for key in list(frames) if "." in key}
-        sensors = replace(standing_sensors(Config()), **read)
-        terms = ObservationGroup(paper_state(sensors.joint_pos.shape[1], "paper"), standing_sensors(Config()))
+        sensors = replace(standing, **read)
+        driven = "legs" if sensors.joint_pos.shape[1] == standing.robot.leg_joints else "all"
+        terms = ObservationGroup(paper_state(driven, "paper"), standing)
         return cls(inputs=terms(sensors, sensors.command[:, :0])[0][:, None], **frames, layout=terms.layout)
 
 
@@ -182,12 +188,12 @@ def _from_version_1(tensors: Mapping[str, Tensor]) -> tuple[Tensor, Layout | Non
         return tensors["inputs"], None
     (driven, period), found = shapes[width], []
     lengths = (tensors["feet_pos"] - tensors["base_pos"][:, :, None]).norm(dim=-1).flatten(0, 1)[:1000]
-    for motors, table in g1.MOTORS.items():
+    for motors, table in G1.motors.items():
         changes = {"robot": {"motors": motors, "driven": driven}, "observation.gait_period": period}
         layout = default_layout(Config.from_preset("paper").override(changes | {"ppo.mirror_augmentation": False}))
         inputs = unmirrored(tensors["inputs"], tensors["phase"], layout)
         offsets = inputs.flatten(0, 1)[:1000, layout.columns(layout.terms[4])]
-        feet = Legs()(offsets + offsets.new_tensor(table.default_pos[: offsets.shape[1]]))[:, :, 0]
+        feet = Legs(G1)(offsets + offsets.new_tensor(table.default_pos[: offsets.shape[1]]))[:, :, 0]
         found.append((float((feet.norm(dim=-1) - lengths).abs().mean()), inputs, layout))
     return min(found, key=lambda each: each[0])[1:]
 

@@ -99,7 +99,8 @@ def _measure(term: ObservationTerm, example: Sensors, check: bool) -> tuple[int,
     if not 0 < size * term.history <= MAX_VALUES:
         raise InputError(f"with its history it has {size * term.history:,} values, and the limit is {MAX_VALUES:,}.")
     if term.mirror is not None:
-        return size, symmetry.stated(term.mirror(example.config) if callable(term.mirror) else term.mirror, size)
+        stated = term.mirror(example.config) if callable(term.mirror) else term.mirror
+        return size, symmetry.stated(stated, example.robot, size)
     try:
         mirror = symmetry.inferred(*(called(term, sensors) for sensors in random_sensors(example.config)))
     except InputError:  # it reads the simulator's truth

@@ -11,75 +11,28 @@ import torch
 from scipy.signal import savgol_filter
 from scipy.spatial.transform import Rotation
 
-from watchstep import units
 from watchstep.config import STEP_DT
 from watchstep.deploy.controller import Mode
-from watchstep.deploy.recorder import GROUPS
 from watchstep.errors import InputError
 from watchstep.frames import heading, rotate
-from watchstep.perception import plausibility
+from watchstep.perception import log_columns, plausibility
 from watchstep.perception.plausibility import Log
-from watchstep.robot import g1
+from watchstep.robot import RobotSpec
 from watchstep.robot.kinematics import Legs
-from watchstep.spreadsheets import read_columns
 
-COLUMNS = {group: GROUPS[group] for group in GROUPS if group not in ("joint_target", "map", "footholds")} | {
-    "contact": ["left_contact", "right_contact"],
-    "episode": ["episode"],
-}
-GROUP_OF = {name: group for group, names in COLUMNS.items() for name in names}
-UNITS = {
-    "time": units.TIME,
-    "base_pos": units.LENGTH,
-    "base_lin_vel": units.SPEED,
-    "base_ang_vel": units.ANGULAR_SPEED,
-    "command": units.SPEED,
-    "command_yaw_rate": units.ANGULAR_SPEED,
-    "joint_pos": units.ANGLE,
-    "joint_vel": units.ANGULAR_SPEED,
-}
-"""The units that a group, or a single column, may be in. The others have none."""
-AS_SI = dict.fromkeys(["s", "m", "rad", "si"], 1.0)
-"""A whole table is often labelled with one of these, which then only says that it is in SI units."""
 HELD = ("command", "mode", "episode")
 """Groups that keep their last value through empty cells, since they are often logged more slowly."""
-MAX_TEXT_BYTES = 256 << 20
 LONGEST_GAP, SHORTEST_EPISODE, LONGEST_EPISODE = 0.1, 1.0, 10.0
 STILL = 0.3
 """Without contact columns, a foot swings when it is the faster one, and the feet's velocities differ by this much."""
 
 
-def read_csv_columns(path: Path) -> dict[str, np.ndarray]:
-    """The known columns of a CSV log, by name, in SI units."""
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the {MAX_TEXT_BYTES >> 20} MB limit for a log. Save it as NPZ.")
-    header, values = read_columns(path, wanted=lambda text: _heading(text).name in GROUP_OF)
-    return _in_si_units(path, [(_heading(text), column) for text, column in zip(header, values.T, strict=True)])
-
-
-def npz_columns(path: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The known columns of an NPZ log, by name, in SI units. Each array is one column, or a whole group of them."""
-    columns = []
-    for key in arrays:
-        heading = _heading(key)
-        names = [heading.name] if heading.name in GROUP_OF else COLUMNS.get(units.parse_heading(key).name)
-        if not names:
-            continue
-        values = np.asarray(arrays[key], dtype=float)
-        widths = {len(names), g1.LEG_JOINTS} if len(names) == g1.JOINTS else {len(names)}
-        if values.ndim not in (1, 2) or values.size // max(len(values), 1) not in widths:
-            raise InputError(f"{path}: {key} must be rows of {len(names)} numbers; its shape is {values.shape}.")
-        for name, column in zip(names, values.reshape(len(values), -1).T, strict=False):
-            columns.append((heading._replace(name=name), column))
-    if len({len(column) for _, column in columns}) > 1:
-        raise InputError(f"{path}: its arrays do not all have the same number of rows.")
-    return _in_si_units(path, columns)
-
-
-def frames_of_log(path: Path, columns: Mapping[str, np.ndarray], max_frames: int) -> dict[str, torch.Tensor]:
+def frames_of_log(
+    path: Path, columns: Mapping[str, np.ndarray], robot: RobotSpec, max_frames: int
+) -> dict[str, torch.Tensor]:
     """The fields of a `FootholdData` of one robot, resampled to 20 ms and cut into episodes."""
-    log = _walking_rows(path, _groups(path, columns))
-    plausibility.check_ranges(path, log)
+    log = _walking_rows(path, log_columns.grouped(path, columns, robot))
+    plausibility.check_ranges(path, log, robot)
     time = log["time"][:, 0]
     breaks = (np.diff(time) < 0) | (np.diff(time) > LONGEST_GAP)
     if "episode" in log:
@@ -94,7 +47,7 @@ def frames_of_log(path: Path, columns: Mapping[str, np.ndarray], max_frames: int
             f"{path} holds {seconds:,.0f} s of unbroken walking; from 1 to {max_frames * STEP_DT:,.0f} are read. "
             "A gap, time going back or a jump of the pose breaks a walk."
         )
-    walks = [_resample({group: values[span] for group, values in log.items()}) for span in spans]
+    walks = [_resample({group: values[span] for group, values in log.items()}, robot) for span in spans]
     order = plausibility.quaternion_order(path, walks)
     for walk in walks:
         walk["base_quat"] = walk["base_quat"][:, order]
@@ -107,41 +60,6 @@ def frames_of_log(path: Path, columns: Mapping[str, np.ndarray], max_frames: int
     parts = [_frames(derived | walk, length) for derived, walk in zip(velocities, walks, strict=True)]
     joined = {name: torch.from_numpy(np.concatenate([part[name] for part in parts]))[:, None] for name in parts[0]}
     return {name: values if values.dtype == torch.bool else values.float() for name, values in joined.items()}
-
-
-def _heading(text: str) -> units.Heading:
-    """`Left Knee Joint Pos [rad]` and `left_knee_pos` are the same column."""
-    heading = units.parse_heading(text)
-    return heading._replace(name="_".join(word for word in heading.name.split("_") if word != "joint"))
-
-
-def _in_si_units(path: Path, columns: list[tuple[units.Heading, np.ndarray]]) -> dict[str, np.ndarray]:
-    plain = {heading.name for heading, _ in columns if not heading.suffixed}
-    converted = {}
-    for (name, stated, suffixed), values in columns:
-        if suffixed and name in plain:
-            continue  # `time_ns` beside `time`
-        if name in converted:
-            raise InputError(f"{path} has two columns named {name}.")
-        known = UNITS.get(name) or UNITS.get(GROUP_OF[name])
-        factors = {(AS_SI | known).get(units.symbol(unit), 0) for unit in stated} if known and stated else {1.0}
-        if 0 in factors or len(factors) > 1:
-            raise InputError(f"{path}: cannot convert {name} from the unit {' and '.join(stated)!r}. Use SI units.")
-        converted[name] = values * factors.pop()
-    return converted
-
-
-def _groups(path: Path, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Each group that the log has, as rows. The joints are all 29, or else the legs' 12."""
-    joints = g1.JOINTS if set(COLUMNS["joint_pos"]) <= columns.keys() else g1.LEG_JOINTS
-    groups = {}
-    for group, names in COLUMNS.items():
-        missing = [name for name in names[:joints] if name not in columns or np.isnan(columns[name]).all()]
-        if not missing:
-            groups[group] = np.column_stack([columns[name] for name in names[:joints]])
-        elif group in ("time", "base_pos", "base_quat", "command", "joint_pos") or missing != names[:joints]:
-            raise InputError(f"{path} has no values for {', '.join(missing[:6])}. docs/logs.md lists a log's columns.")
-    return groups
 
 
 def _walking_rows(path: Path, log: Log) -> Log:
@@ -165,7 +83,7 @@ def _walking_rows(path: Path, log: Log) -> Log:
     return {group: values[rows] for group, values in log.items()}
 
 
-def _resample(log: Log) -> Log:
+def _resample(log: Log, robot: RobotSpec) -> Log:
     """An unbroken walk at 20 ms a row, with the soles in the base frame as `feet_b`."""
     time = log["time"][:, 0] - log["time"][0, 0]
     quat = log["base_quat"]
@@ -173,7 +91,9 @@ def _resample(log: Log) -> Log:
     log = log | {"base_quat": quat * (1 - 2 * flipped)[:, None]}  # q and -q are one turn, but do not interpolate
     even = np.arange(0, time[-1] + 1e-4, STEP_DT)
     walk = {group: np.column_stack([np.interp(even, time, x) for x in values.T]) for group, values in log.items()}
-    return walk | {"feet_b": Legs()(torch.from_numpy(walk["joint_pos"]).float())[:, :, 0].numpy()}
+    joint_pos = np.tile(robot.motors["lab"].default_pos, (len(even), 1))
+    joint_pos[:, : walk["joint_pos"].shape[1]] = walk["joint_pos"]
+    return walk | {"feet_b": Legs(robot)(torch.from_numpy(joint_pos).float())[:, :, 0].numpy()}
 
 
 def _velocities(walk: Log) -> Log:

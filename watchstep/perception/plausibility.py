@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from watchstep.config import STEP_DT
 from watchstep.errors import InputError
-from watchstep.robot import g1
+from watchstep.robot import RobotSpec
 
 Log = dict[str, np.ndarray]
 
@@ -26,8 +26,8 @@ VELOCITY_TOLERANCE = {"base_lin_vel": 0.3, "base_ang_vel": 1.0, "joint_vel": 2.0
 STATE_UNIT = "State any other unit in the header, such as"
 
 
-def check_ranges(path: Path, log: Log) -> None:
-    """Refuse quaternions, joint positions and commands that no G1 can have."""
+def check_ranges(path: Path, log: Log, robot: RobotSpec) -> None:
+    """Refuse quaternions, joint positions and commands that the robot cannot have."""
     if abs(np.linalg.norm(log["base_quat"], axis=1) - 1).max() > 0.1:
         raise InputError(f"{path}: base_qw to base_qz must be a unit quaternion.")
     joint_pos = log["joint_pos"]
@@ -36,11 +36,11 @@ def check_ranges(path: Path, log: Log) -> None:
             f"{path}: joint positions reach {abs(joint_pos).max():.0f}, so they are not in radians. "
             f"{STATE_UNIT} [deg] for degrees."
         )
-    low, high = g1.JOINT_LIMITS[: joint_pos.shape[1]].T
+    low, high = robot.joint_limits[: joint_pos.shape[1]].T
     outside = ((joint_pos < low - 0.2) | (joint_pos > high + 0.2)).mean(axis=0)
     if outside.max() > 0.2:
         raise InputError(
-            f"{path}: {g1.JOINT_NAMES[outside.argmax()]} is past its limits in {outside.max():.0%} of the rows. "
+            f"{path}: {robot.joint_names[outside.argmax()]} is past its limits in {outside.max():.0%} of the rows. "
             "Joint positions must be absolute, in radians, and in motor order."
         )
     if abs(log["command"]).max() > MAX_COMMAND:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from watchstep.frames import rotate
 from watchstep.perception.model import NOMINAL_STANCE
 from watchstep.robot.gait_clock import SWING
 
@@ -22,8 +25,10 @@ def time_to_touchdown(phase: Tensor, period: float) -> Tensor:
     return (torch.stack([-phase, 0.5 - phase], dim=1) + SWING[1] / 2) % 1 * period
 
 
-def raibert_footholds(velocity: Tensor, command: Tensor, phase: Tensor, period: float) -> Tensor:
-    """Predict each foot's next touchdown [N, 2, 2], in the heading frame.
+def raibert_footholds(
+    velocity: Tensor, command: Tensor, phase: Tensor, period: float, hip: Sequence[float] = NOMINAL_STANCE[0]
+) -> Tensor:
+    """Predict each foot's next touchdown [N, 2, 2], in the heading frame. `hip` is the left one's xy.
 
         p = R(w t) p_hip + v t + v T_stance / 2 + k (v - v_command)
 
@@ -32,7 +37,7 @@ def raibert_footholds(velocity: Tensor, command: Tensor, phase: Tensor, period: 
     """
     wait = time_to_touchdown(phase, period)
     stance_time = (period or NOMINAL_PERIOD) * (1 - (SWING[1] - SWING[0]) / 2)
-    turn, side = command[:, 2:] * wait, (1 - 2 * torch.arange(2, device=wait.device)) * NOMINAL_STANCE[0][1]
-    hips = torch.stack([-side * turn.sin(), side * turn.cos()], dim=-1)
+    turn, side = command[:, 2:] * wait, (1 - 2 * torch.arange(2, device=wait.device)) * hip[1]
+    hips = torch.stack(rotate(hip[0], side, turn.cos(), turn.sin()), dim=-1)
     correction = FEEDBACK_GAIN * (velocity - command[:, :2])
     return hips + velocity[:, None] * (wait[..., None] + stance_time / 2) + correction[:, None]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from watchstep.config import Config
 from watchstep.perception.sampler import HeightSource
-from watchstep.robot import g1, symmetry
+from watchstep.robot import RobotSpec, robot_of, symmetry
 from watchstep.robot.kinematics import Legs
 
 
@@ -22,8 +22,8 @@ class Sensors:
     base_ang_vel_b: Tensor  # [N, 3]
     gravity_b: Tensor  # [N, 3], its direction
     command: Tensor  # [N, 3]: vx, vy and yaw rate; all zero to stand
-    joint_pos: Tensor  # [N, 29], absolute
-    joint_vel: Tensor  # [N, 29]
+    joint_pos: Tensor  # [N, joints], absolute, in the order of `robot.joint_names`
+    joint_vel: Tensor  # [N, joints]
     feet_pos_b: Tensor  # [N, 2, 3], the middle of each sole; the left first
     last_action: Tensor  # [N, driven joints]
     step_phase: Tensor  # [N], of the gait clock since this step began, in [0, 0.5)
@@ -33,6 +33,10 @@ class Sensors:
     @property
     def num_envs(self) -> int:
         return self.command.shape[0]
+
+    @property
+    def robot(self) -> RobotSpec:
+        return robot_of(self.config.robot)
 
     def heights(self, x_h: Tensor, y_h: Tensor) -> Tensor:
         """Terrain height minus base height in the map cells nearest to points [N, P]. NaN is unknown."""
@@ -65,8 +69,9 @@ def level(vectors_b: Tensor, down: Tensor) -> Tensor:
 
 def standing_sensors(config: Config, count: int = 1) -> Sensors:
     """The sensors of robots at rest in the default pose, on level terrain."""
-    pose = torch.tensor(g1.MOTORS[config.robot.motors].default_pos).float().repeat(count, 1)
-    feet = Legs()(pose)[:, :, 0]
+    robot = robot_of(config.robot)
+    pose = torch.tensor(robot.motors[config.robot.motors].default_pos).float().repeat(count, 1)
+    feet = Legs(robot)(pose)[:, :, 0]
     return Sensors(
         config,
         base_lin_vel_b=torch.zeros(count, 3),
@@ -76,7 +81,7 @@ def standing_sensors(config: Config, count: int = 1) -> Sensors:
         joint_pos=pose,
         joint_vel=torch.zeros_like(pose),
         feet_pos_b=feet,
-        last_action=torch.zeros(count, g1.driven_joints(config.robot)),
+        last_action=torch.zeros(count, robot.driven_joints(config.robot)),
         step_phase=torch.zeros(count),
         mirrored=torch.zeros(count, dtype=torch.bool),
         height_map=lambda x, y: torch.full_like(x, float(feet[0, 0, 2])),
@@ -91,10 +96,10 @@ def random_sensors(config: Config, seed: int = 0, count: int = 64) -> tuple[Sens
         "base_ang_vel_b": symmetry.ANGULAR,
         "gravity_b": symmetry.XYZ,
         "command": symmetry.COMMAND,
-        "joint_pos": symmetry.joints(g1.JOINTS),
-        "joint_vel": symmetry.joints(g1.JOINTS),
+        "joint_pos": symmetry.joints(rest.robot, rest.robot.joints),
+        "joint_vel": symmetry.joints(rest.robot, rest.robot.joints),
         "feet_pos_b": symmetry.pairs(2, symmetry.XYZ),
-        "last_action": symmetry.joints(rest.last_action.shape[1]),
+        "last_action": symmetry.joints(rest.robot, rest.last_action.shape[1]),
     }
     phase, half, wave = torch.rand(3, count, generator=generator)
 

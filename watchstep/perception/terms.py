@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.perception.sensors import Sensors, standing_sensors
 from watchstep.registry import OBSERVATIONS
-from watchstep.robot import g1, symmetry
+from watchstep.robot import RobotSpec, symmetry
 from watchstep.robot.gait_clock import moving
 from watchstep.settings import Within, convert
 
@@ -84,33 +85,33 @@ def command(sensors: Sensors) -> Tensor:
 
 @observation_term(scale=0.05, mirror="joints")
 def joint_vel(sensors: Sensors) -> Tensor:
-    """The velocities of all 29 joints."""
+    """The velocities of all joints."""
     return sensors.joint_vel
 
 
 @observation_term(scale=0.05, mirror="joints")
 def leg_joint_vel(sensors: Sensors) -> Tensor:
-    """The velocities of the legs' 12 joints."""
-    return sensors.joint_vel[:, : g1.LEG_JOINTS]
+    """The velocities of the legs' joints."""
+    return sensors.joint_vel[:, : sensors.robot.leg_joints]
 
 
-class _JointOffsets:
-    """The positions of the first joints, less a default pose. A term's name says which pose, to have one meaning."""
-
-    def __init__(self, pose: Tensor) -> None:
-        self.pose = pose
-
-    def __call__(self, sensors: Sensors) -> Tensor:
-        pose = self.pose if sensors.joint_pos.is_cpu else _on_device(self.pose, sensors.joint_pos.device)
-        return sensors.joint_pos[:, : len(pose)] - pose
+def _joint_offsets(motors: str, legs: bool, sensors: Sensors) -> Tensor:
+    """The joints' positions, less a default pose. A term's name says which pose, to have one meaning."""
+    pose = _default_pose(sensors.robot, motors, legs, sensors.joint_pos.device)
+    return sensors.joint_pos[:, : len(pose)] - pose
 
 
-_on_device = functools.cache(Tensor.to)  # a copy in every step would make a GPU wait for the host
+@functools.cache  # a copy in every step would make a GPU wait for the host
+def _default_pose(robot: RobotSpec, motors: str, legs: bool, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(
+            robot.motors[motors].default_pos[: robot.leg_joints if legs else None], device=device
+        ).float()
 
-for _motors, _table in g1.MOTORS.items():
-    for _part, _count in (("", g1.JOINTS), ("leg_", g1.LEG_JOINTS)):
-        _function = _JointOffsets(torch.tensor(_table.default_pos[:_count], dtype=torch.float32))
-        OBSERVATIONS[f"{_part}joint_pos_{_motors}"] = ObservationTerm(_function, mirror="joints")
+
+for _motors, _part in itertools.product(("lab", "paper"), ("", "leg_")):
+    _function = functools.wraps(_joint_offsets)(functools.partial(_joint_offsets, _motors, bool(_part)))
+    OBSERVATIONS[f"{_part}joint_pos_{_motors}"] = ObservationTerm(_function, mirror="joints")
 
 
 @observation_term(mirror="joints")
@@ -138,15 +139,15 @@ def gait_side(sensors: Sensors) -> Tensor:
     return symmetry.side(sensors.mirrored)[:, None]
 
 
-def paper_state(joints: int, motors: str) -> list[str]:
-    """The inputs of the paper's foothold model: 70 values on 29 joints."""
-    part = "leg_" if joints == g1.LEG_JOINTS else ""
+def paper_state(driven: str, motors: str) -> list[str]:
+    """The inputs of the paper's foothold model: 70 values on 29 joints. `driven` is `legs` or `all`."""
+    part = "leg_" if driven == "legs" else ""
     return ["base_lin_vel", "base_ang_vel", "gravity", "command", f"{part}joint_pos_{motors}", f"{part}joint_vel"]
 
 
 def default_actor(config: Config) -> list[str]:
     """The paper's state and the last action; with a gait clock, also the feet and the clock."""
-    state = paper_state(g1.driven_joints(config.robot), config.robot.motors)
+    state = paper_state(config.robot.driven, config.robot.motors)
     return [*state, "last_action", *(["feet_pos", "gait_clock"] if config.observation.gait_period else [])]
 
 
@@ -154,7 +155,7 @@ def default_fpm(config: Config) -> list[str]:
     """The paper's state; with a gait clock, the actor's default terms and whose step it is."""
     if config.observation.gait_period:
         return [*default_actor(config), SIDE]
-    return paper_state(g1.driven_joints(config.robot), config.robot.motors)
+    return paper_state(config.robot.driven, config.robot.motors)
 
 
 def normalisation(config: Config) -> dict[str, tuple[float, Tensor]]:

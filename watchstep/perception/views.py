@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from watchstep.config import Config
 from watchstep.errors import InputError
 from watchstep.perception.groups import ObservationGroup, check_stateless
-from watchstep.perception.model import NOMINAL_STANCE, FootholdModel, model_class
+from watchstep.perception.model import FootholdModel, model_class
 from watchstep.perception.raibert import raibert_footholds
 from watchstep.perception.sampler import grid_offsets
 from watchstep.perception.sensors import Sensors
 from watchstep.registry import METHODS
-from watchstep.robot import symmetry
+from watchstep.robot import robot_of, symmetry
+from watchstep.robot.gait_clock import gait_period
 
 Encoder = Literal["mlp", "cnn", "attention", "glad"]
 PAPER_MAP = (33, 21)
@@ -100,8 +101,9 @@ class Footholds(View):
 
     def __init__(self, config: Config, inputs: int, encoder: Encoder = "mlp", horizon: int = 2) -> None:
         super().__init__(config, inputs, encoder)
-        self.fpm = model_class(config.fpm)(inputs, horizon, config=config.fpm).fix().requires_grad_(False).eval()
-        self.register_buffer("stance", torch.tensor(NOMINAL_STANCE).repeat(self.fpm.slots // 2, 1), persistent=False)
+        stance = robot_of(config.robot).nominal_footholds
+        self.fpm = model_class(config.fpm)(inputs, horizon, config=config.fpm).fix(stance).requires_grad_(False).eval()
+        self.register_buffer("stance", torch.tensor(stance).repeat(self.fpm.slots // 2, 1), persistent=False)
 
     def centres(self, body: Body) -> Tensor:
         assert self.fpm is not None
@@ -124,7 +126,8 @@ class Raibert(View):
     """Patches where Raibert's heuristic puts the feet."""
 
     def centres(self, body: Body) -> Tensor:
-        return raibert_footholds(body.velocity_h(), body.command, body.phase, self.config.observation.gait_period)
+        stance = body.sensors.robot.stance.tolist()
+        return raibert_footholds(body.velocity_h(), body.command, body.phase, gait_period(self.config), stance)
 
 
 class Rings(View):

@@ -11,26 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from watchstep.deploy.controller import DAMPING, FULL_ROBOTS, JOINTS, Controller
+from watchstep.deploy.controller import DAMPING, JOINTS, Controller
 from watchstep.deploy.dds import LOOPBACK, Bus, Network, crc, low_command, messages, newest
 from watchstep.deploy.driver import drive
 from watchstep.errors import InputError
 from watchstep.rehearsal.robot import STATE_PERIOD, MockRobot, Script
-from watchstep.sim.mujoco.playback import SimulatedG1
+from watchstep.robot import read_robot
+from watchstep.sim.mujoco.simulated import SimulatedRobot
 from watchstep.terrain.catalog import make_tile
 
 DOMAIN = 77
 """Never the robot's own, which is 0."""
 
 
-def simulate(network: Network, script: Script, terrain: str, difficulty: float) -> dict[str, Any]:
+def simulate(network: Network, script: Script, terrain: str, difficulty: float, variant: str = "g1") -> dict[str, Any]:
     """Be the robot, from the first command that comes until the script ends, and return how it went.
 
     A command with a wrong CRC or `mode_machine` is ignored.
     """
     if network.interface not in LOOPBACK:
         raise InputError("The simulated robot runs on the loopback interface only.")
-    robot = MockRobot(SimulatedG1(make_tile(terrain, difficulty, size=16)), script, network.layer)
+    body = SimulatedRobot(make_tile(terrain, difficulty, size=16), robot=read_robot(variant))
+    robot = MockRobot(body, script, network.layer)
     bus, types = Bus(network), messages.UNITREE
     commands = bus.reader("rt/lowcmd", types.LowCmd)
     topics = {
@@ -45,7 +47,7 @@ def simulate(network: Network, script: Script, terrain: str, difficulty: float) 
     give_up = started + 60
     while robot.now < script.end + 0.3 and (report["commands"] or clock < give_up):
         if command := newest(commands):
-            sound = command.crc == crc(command) and command.mode_machine == FULL_ROBOTS[0]
+            sound = command.crc == crc(command) and command.mode_machine == robot.mode_machine
             report["commands" if sound else "refused"] += 1
             if sound:
                 motors = np.array([[m.q, m.kp * m.mode, m.kd * m.mode] for m in command.motor_cmd[:JOINTS]])
@@ -57,7 +59,7 @@ def simulate(network: Network, script: Script, terrain: str, difficulty: float) 
         for name, message in robot.step(running=report["commands"] > 0).items():
             writers[name].write(topics[name][1](**vars(message)))
         if robot.has("rival"):
-            rival.write(low_command(DAMPING._replace(damping=DAMPING.damping * 2), FULL_ROBOTS[0]))
+            rival.write(low_command(DAMPING._replace(damping=DAMPING.damping * 2), robot.mode_machine))
         clock = max(clock + STATE_PERIOD, time.monotonic() - 0.02)  # after a stall it does not race to catch up
         time.sleep(max(clock - time.monotonic(), 0))
     return report | {
@@ -75,7 +77,8 @@ def rehearse(
     if network.interface not in LOOPBACK:
         raise InputError("A rehearsal runs on the loopback interface only. Leave --interface out.")
     make_tile(terrain, difficulty)  # refuse bad input here, and not in the other process
-    command = [sys.executable, "-m", __name__, json.dumps([vars(network), vars(script), terrain, difficulty])]
+    arguments = [vars(network), vars(script), terrain, difficulty, controller.variant]
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as robot:
         try:
             path = drive(controller, network, logs, stop=lambda: robot.poll() is not None)

@@ -13,11 +13,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from watchstep.deploy import ElevationMap
-from watchstep.deploy.controller import DAMPING, FULL_ROBOTS, L2, R2, RAMP_S, REMOTE, UP, A, B
+from watchstep.deploy.controller import DAMPING, L2, MODE_MACHINES, R2, RAMP_S, REMOTE, UP, A, B
+from watchstep.deploy.kinematics import G1_MOTORS
 from watchstep.deploy.leg_odometry import GRAVITY
 from watchstep.errors import check_range, unknown
 from watchstep.sim.mujoco.camera import FRAME_PERIOD
-from watchstep.sim.mujoco.playback import MAP_PERIOD, SimulatedG1
+from watchstep.sim.mujoco.simulated import MAP_PERIOD, SimulatedRobot
 
 STATE_PERIOD = 0.004
 TICKS_PER_FRAME = round(FRAME_PERIOD / STATE_PERIOD)
@@ -77,21 +78,22 @@ class Script:
 class MockRobot:
     """Call `step` every `STATE_PERIOD`. A gantry holds the pelvis until the policy is seen to move the legs."""
 
-    def __init__(self, body: SimulatedG1, script: Script, layer: str = "elevation") -> None:
+    def __init__(self, body: SimulatedRobot, script: Script, layer: str = "elevation") -> None:
         self.body, self.script, self.layer = body, script, layer
+        self.present, self.mode_machine = G1_MOTORS[body.robot.name], MODE_MACHINES[body.robot.name][0]
         self.ticks, self.now = 0, 0.0
         self.epoch = 0.0  # a stamp is this plus the simulation's time
         self.start, self.hanging, self.targets = body.data.qpos[:7].copy(), True, DAMPING.position
         self.late: deque[Message] = deque(maxlen=round(0.3 / script.odometry_period) + 1)
         self.accelerometer = GRAVITY
         self.fell, self.distance, self.speed = False, 0.0, 0.0
-        body.command(*DAMPING)
+        self.command(*DAMPING)
 
     def command(self, position: np.ndarray, stiffness: np.ndarray, damping: np.ndarray) -> None:
         if self.now > WALK_AT and stiffness.any() and (position != self.targets).any():
             self.hanging = False
         self.targets = position
-        self.body.command(position, stiffness, damping)
+        self.body.command(*(values[self.present] for values in (position, stiffness, damping)))
 
     def step(self, running: bool = True) -> dict[str, Any]:
         """Advance, and return the `state`, `odometry` and `map` that are due. The script waits until `running`."""
@@ -131,17 +133,16 @@ class MockRobot:
         """A LowState."""
         _, gyro, quat, joint_pos, joint_vel = (values.tolist() for values in self.body.readings())
         idle = {"ddq": 0.0, "tau_est": 0.0, "vol": 48.0, "sensor": [0, 0], "reserve": [0] * 4}
-        motors = [
-            Message(mode=1, q=q, dq=dq, temperature=[30, 30], motorstate=0, **idle)
-            for q, dq in zip(joint_pos + [0.0] * 6, joint_vel + [0.0] * 6, strict=True)
-        ]
+        motors = [Message(mode=1, q=0.0, dq=0.0, temperature=[30, 30], motorstate=0, **idle) for _ in range(35)]
+        for motor, q, dq in zip(self.present, joint_pos, joint_vel, strict=True):
+            motors[motor].q, motors[motor].dq = q, dq
         if self.has("motor-hot"):
             motors[3].temperature = [82, 100]
         if self.has("motor-error"):
             motors[3].motorstate = 0x200
         accelerometer = (self.accelerometer * (not self.has("accelerometer-dead"))).tolist()
         imu = Message(quaternion=quat, gyroscope=gyro, accelerometer=accelerometer, rpy=[0.0] * 3, temperature=30)
-        header = {"version": [0, 0], "mode_pr": 0, "mode_machine": FULL_ROBOTS[0], "tick": self.ticks}
+        header = {"version": [0, 0], "mode_pr": 0, "mode_machine": self.mode_machine, "tick": self.ticks}
         return Message(
             **header, imu_state=imu, motor_state=motors, wireless_remote=self.remote(), reserve=[0] * 4, crc=0
         )

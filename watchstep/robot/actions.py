@@ -6,26 +6,18 @@ import math
 
 import numpy as np
 import torch
+from scipy.linalg import block_diag
 from torch import Tensor, nn
 
 from watchstep.config import Config
-from watchstep.robot import g1, symmetry
+from watchstep.robot import robot_of, symmetry
 from watchstep.robot.gait_clock import GaitClock
 
-LIFT_POSE = [-0.5, 0, 0, 1, -0.5, 0]  # a bent leg that keeps its sole level and under the hip
-LEG_ACTIONS = [  # radians of hip pitch, roll and yaw, knee, and ankle pitch and roll, per unit of each action
-    [0.4, 0, 0, 0, -0.2, 0],  # swing the leg
-    [0, 0.25, 0, 0, 0, -0.12],  # spread it
-    [0, 0, 0.25, 0, 0, 0],
-    [-0.4, 0, 0, 0.8, -0.4, 0],  # shorten it
-    [0, 0, 0, 0, 0.4, 0],
-    [0, 0, 0, 0, 0, 0.2],
-]
 MAX_ACTION, MAX_PACE = 20.0, 1.5
 
 
 class ActionTerm(nn.Module):
-    """Maps the actor's output [N, `outputs`] to position targets for the 29 joints.
+    """Maps the actor's output [N, `outputs`] to position targets for all joints.
 
     The output holds an action for each driven joint and then, if the clock has a pace, one that sets it. In the
     clock's second half the output is for the mirrored robot, so that the actor only ever learns one step.
@@ -38,18 +30,24 @@ class ActionTerm(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.clock, self.joints = GaitClock(config), g1.driven_joints(config.robot)
+        robot = robot_of(config.robot)
+        self.clock, self.joints = GaitClock(config), robot.driven_joints(config.robot)
         self.outputs, self.smoothing = self.joints + bool(self.clock.pace), config.robot.smoothing
-        self.mirror = symmetry.Mirror(symmetry.joints(self.joints))
-        motors, lift = g1.MOTORS[config.robot.motors], config.robot.step_lift * np.kron(np.eye(2), LIFT_POSE)
+        self.mirror = symmetry.Mirror(symmetry.joints(robot, self.joints))
+        motors, legs, sign = (
+            robot.motors[config.robot.motors],
+            robot.leg_joints,
+            robot.mirror[1, : robot.leg_joints // 2],
+        )
+        lift = config.robot.step_lift * block_diag(robot.lift_pose, robot.lift_pose * sign)
         matrix = np.diag(motors.action_scale)[: self.joints]
         if config.robot.actions == "leg":
-            matrix[: g1.LEG_JOINTS, : g1.LEG_JOINTS] = np.kron(np.eye(2), LEG_ACTIONS)
+            matrix[:legs, :legs] = block_diag(robot.leg_actions, robot.leg_actions * np.outer(sign, sign))
         constants = {
             "default_pos": motors.default_pos,
             "action_matrix": matrix,
-            "limits": (g1.JOINT_LIMITS * (1 - 1e-6)).T,  # so that rounding to float32 stays inside
-            "lift_pose": np.pad(lift, [(0, 0), (0, g1.JOINTS - g1.LEG_JOINTS)]),
+            "limits": (robot.joint_limits + abs(robot.joint_limits) * [1e-6, -1e-6]).T,  # inside, even as float32
+            "lift_pose": np.pad(lift, [(0, 0), (0, robot.joints - legs)]),
         }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
@@ -65,7 +63,7 @@ class ActionTerm(nn.Module):
         return output[:, -1].clamp(-MAX_PACE, MAX_PACE) * bool(self.clock.pace)
 
     def joint_targets(self, action: Tensor, tick: Tensor) -> Tensor:
-        """Absolute targets [N, 29] within the joints' limits, for the step that ends at `tick`."""
+        """Absolute targets [N, joints] within the joints' limits, for the step that ends at `tick`."""
         offsets = action @ self.action_matrix
         if self.clock.period:  # one step early, since the motors lag
             offsets = offsets + (math.pi * self.clock.swing(tick + 1)).sin() @ self.lift_pose

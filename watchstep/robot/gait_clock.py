@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
+from watchstep.robot import RobotSpec, robot_of
 
 STANDING = 0.1
 """A command whose norm is below this means: stand still."""
@@ -18,6 +21,16 @@ def moving(command: Tensor) -> Tensor:
     return command.square().sum(-1) >= STANDING**2
 
 
+def scaled_period(period: float, robot: RobotSpec) -> float:
+    """The G1's `period` for another robot, in whole steps. A longer leg swings more slowly, as a pendulum does."""
+    return period if robot.size == 1 else 2 * STEP_DT * math.ceil(period * robot.size**0.5 / (2 * STEP_DT) - 0.5)
+
+
+def gait_period(config: Config) -> float:
+    """The seconds of a run's two steps."""
+    return scaled_period(config.observation.gait_period, robot_of(config.robot))
+
+
 class GaitClock:
     """A cycle of two steps, of which the left foot takes the first. It waits between steps while told to stand.
 
@@ -25,7 +38,7 @@ class GaitClock:
     """
 
     def __init__(self, config: Config) -> None:
-        self.period = round(config.observation.gait_period / STEP_DT)
+        self.period = round(gait_period(config) / STEP_DT)
         self.half_period = max(self.period // 2, 1)
         self.pace, self.catch_speed = config.robot.pace, config.robot.catch_speed
 

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from watchstep.errors import InputError, unknown
-from watchstep.robot import g1
-
-JOINT_ORDER = [*range(6, 12), *range(6), 12, 13, 14, *range(22, 29), *range(15, 22)]
-JOINT_SIGN = [1 if link.axis[1] else -1 for link in g1.LINKS[1:]]
-"""Only the joints that turn about y keep their sign."""
+from watchstep.robot.spec import RobotSpec
 
 
 class Permutation(NamedTuple):
@@ -29,9 +25,9 @@ def signs(*sign: int) -> Permutation:
     return Permutation(list(range(len(sign))), list(sign))
 
 
-def joints(count: int) -> Permutation:
-    """A value for each of the first `count` joints, in motor order."""
-    return Permutation(JOINT_ORDER[:count], JOINT_SIGN[:count])
+def joints(robot: RobotSpec, count: int) -> Permutation:
+    """A value for each of the robot's first `count` joints."""
+    return Permutation(*robot.mirror[:, :count].tolist())
 
 
 def pairs(count: int, each: Permutation) -> Permutation:
@@ -59,21 +55,21 @@ def joined(parts: Sequence[Permutation]) -> Permutation:
 
 XY, XYZ, ANGULAR, COMMAND = signs(1, -1), signs(1, -1, 1), signs(-1, 1, -1), signs(1, -1, -1)
 NAMED = {
-    "none": lambda size: signs(*[1] * size),
-    "vector": lambda size: XY if size == 2 else XYZ,
-    "angular": lambda size: ANGULAR,
+    "none": lambda robot, size: signs(*[1] * size),
+    "vector": lambda robot, size: XY if size == 2 else XYZ,
+    "angular": lambda robot, size: ANGULAR,
     "joints": joints,
-    "feet": lambda size: pairs(2, signs(*[1] * (size // 2))),
-    "feet_vectors": lambda size: pairs(2, XY if size == 4 else XYZ),
+    "feet": lambda robot, size: pairs(2, signs(*[1] * (size // 2))),
+    "feet_vectors": lambda robot, size: pairs(2, XY if size == 4 else XYZ),
 }
 
 
-def stated(mirror: Any, size: int) -> Permutation:
+def stated(mirror: Any, robot: RobotSpec, size: int) -> Permutation:
     """The mirror of `size` values, from a name in `NAMED`, a list of signs, or an (order, signs) pair."""
     if isinstance(mirror, str) and mirror not in NAMED:
         raise unknown("mirror", mirror, NAMED)
     if isinstance(mirror, str):
-        mirror = NAMED[mirror](size)
+        mirror = NAMED[mirror](robot, size)
     order, sign = mirror if np.ndim(mirror[0]) else (range(len(mirror)), mirror)
     order, sign = list(map(int, order)), list(map(int, sign))
     fits = sorted(order) == list(range(size)) and len(sign) == size

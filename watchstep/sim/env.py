@@ -15,7 +15,7 @@ from watchstep.task.task import Task
 
 
 class Physics(ABC):
-    """A batch of G1s. The simulator's conventions are converted here and nowhere else."""
+    """A batch of robots. The simulator's conventions are converted here and nowhere else."""
 
     @abstractmethod
     def read(self) -> RobotState: ...

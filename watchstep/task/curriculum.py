@@ -11,7 +11,7 @@ from torch import Tensor
 
 from watchstep.config import TOP_LEVEL, Config, TerrainConfig
 from watchstep.errors import InputError
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.task.buffers import Buffers, RandomStream
 from watchstep.terrain import catalog
 from watchstep.terrain.height_map import HeightMap
@@ -47,7 +47,8 @@ def demoted(episodes: Episodes) -> Tensor:
 
 def assist_force(config: Config, mean_level: Tensor) -> Tensor:
     """The upward force on the torso, which fades as the mean level rises."""
-    return config.randomisation.assist * g1.MASS * 9.81 * (1 - mean_level / ASSIST_GONE_AT_LEVEL).clamp(0, 1)
+    lift = config.randomisation.assist * robot_of(config.robot).mass * 9.81
+    return lift * (1 - mean_level / ASSIST_GONE_AT_LEVEL).clamp(0, 1)
 
 
 def annealing(config: Config, env_steps: int) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from watchstep.config import STEP_DT, Config
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.task.buffers import Buffers, RandomStream
 from watchstep.task.curriculum import assist_force
 
@@ -23,20 +23,21 @@ def friction(config: Config, count: int, rng: RandomStream) -> Tensor:
 
 
 def mass_scale(config: Config, count: int, rng: RandomStream) -> Tensor:
-    """A factor [N, 30] on each link's mass and inertia."""
-    scale = 1 + config.randomisation.link_mass * rng.uniform(count, len(g1.LINKS))
-    scale[:, g1.WAIST.stop] *= 1 + config.randomisation.torso_mass * rng.uniform(count)
+    """A factor [N, links] on each link's mass and inertia."""
+    robot = robot_of(config.robot)
+    scale = 1 + config.randomisation.link_mass * rng.uniform(count, len(robot.links))
+    scale[:, robot.index(robot.torso)] *= 1 + config.randomisation.torso_mass * rng.uniform(count)
     return scale
 
 
 def torso_com(config: Config, count: int, rng: RandomStream) -> Tensor:
     """A shift [N, 3] of the torso's centre of mass."""
-    return config.randomisation.torso_com * rng.uniform(count, 3)
+    return config.randomisation.torso_com * robot_of(config.robot).size * rng.uniform(count, 3)
 
 
 def gain_scale(config: Config, count: int, rng: RandomStream) -> Tensor:
-    """A factor [N, 2, 12] on the legs' stiffness and damping."""
-    return 1 + config.randomisation.leg_gains * rng.uniform(count, 2, g1.LEG_JOINTS)
+    """A factor [N, 2, leg joints] on the legs' stiffness and damping."""
+    return 1 + config.randomisation.leg_gains * rng.uniform(count, 2, robot_of(config.robot).leg_joints)
 
 
 def delay(config: Config, count: int, rng: RandomStream) -> Tensor:
@@ -62,7 +63,7 @@ def map_faults(config: Config, count: int, rng: RandomStream) -> Tensor:
 
 def steady_force(config: Config, count: int, rng: RandomStream) -> Tensor:
     """A constant force [N, 3] on the torso, in the world."""
-    return config.randomisation.steady_force * rng.uniform(count, 3)
+    return config.randomisation.steady_force * robot_of(config.robot).weight * rng.uniform(count, 3)
 
 
 def next_push(config: Config, count: int, rng: RandomStream) -> Tensor:

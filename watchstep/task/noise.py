@@ -9,7 +9,7 @@ from watchstep.config import Config
 from watchstep.frames import rotate
 from watchstep.perception.encoding import HOLE_DEPTH
 from watchstep.perception.sensors import Sensors
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.robot.kinematics import Legs
 from watchstep.task.buffers import RandomStream
 from watchstep.task.events import Events
@@ -28,7 +28,8 @@ class SensorNoise:
 
     def __init__(self, config: Config, events: Events, rng: RandomStream) -> None:
         noise, self.events, self.rng = config.noise, events, rng
-        self.legs, self.sizes = Legs().to(rng.device), [3, 3, 3, g1.JOINTS, g1.JOINTS]
+        robot = robot_of(config.robot)
+        self.legs, self.sizes = Legs(robot).to(rng.device), [3, 3, 3, robot.joints, robot.joints]
         widths = torch.tensor([noise.lin_vel, noise.ang_vel, noise.gravity, noise.joint_pos, noise.joint_vel])
         self.widths = widths.repeat_interleave(torch.tensor(self.sizes)).to(rng.device)
 
@@ -96,7 +97,7 @@ class NoisyMap:
         heights.addcmul_(draw, draw.abs().gt_(1 - OUTLIERS * noisy), value=OUTLIER_SIZE)
         # A mapper has not seen the terrain where the robot starts, and may see nothing down a hole.
         known = x.sub_(spot_x / 2).square_().add_(y.sub_(spot_y / 2).square_()).ge_(BLIND_SPOT**2 * spot * spot.abs())
-        known *= heights.clone().ge_(torch.where(shadows > 0, -0.8 - HOLE_DEPTH, -torch.inf))
+        known *= heights.clone().ge_(torch.where(shadows > 0, -0.8 * env.robot.stature - HOLE_DEPTH, -torch.inf))
         return heights.mul_(known).div_(known)
 
     def _from_camera(
@@ -104,7 +105,8 @@ class NoisyMap:
     ) -> Tensor:
         """The `true` heights as a head camera leaves them, having come from behind; NaN where it has seen nothing."""
         env = self.env
-        cos, sin, above = env.heading[0][rows, None], env.heading[1][rows, None], env.base_pos_w[rows, 2:] + CAMERA
+        cos, sin = env.heading[0][rows, None], env.heading[1][rows, None]
+        above = env.base_pos_w[rows, 2:] + CAMERA * env.robot.size
 
         def ahead(distance: Tensor | float) -> Tensor:
             return env.tiles.height(env.tile[rows], x_w + distance * cos, y_w + distance * sin)

@@ -14,7 +14,7 @@ from watchstep.config import STEP_DT, Config, RewardConfig, RobotConfig
 from watchstep.errors import InputError
 from watchstep.frames import rotate
 from watchstep.registry import REWARDS as TERMS
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.task.state import EnvState
 
 Term = Callable[[EnvState], Tensor]
@@ -22,6 +22,13 @@ FALL_PENALTIES = ("termination", "fall_cost")
 """These are added after `rewards.floor_at_zero`, which would take them away."""
 GENTLE_GAIT = ("action_acc", "power", "landing", "high_step")
 """The terms whose weights `gentleness` scales."""
+DIMENSIONS = {  # powers of a robot's size and weight. Times go as the root of the size, and so do speeds
+    **dict.fromkeys(["high_step", "landing", "slip", "feet_close", "vertical_velocity"], (1, 0)),
+    "crouch": (2, 0),
+    "power": (0.5, 1),
+    "torque": (2, 2),
+}
+"""How some terms grow with the robot. Their weights are divided by that. Lengths below are for the G1 too."""
 
 
 def reward_term(function: Term) -> Term:
@@ -36,6 +43,9 @@ def reward_term(function: Term) -> Term:
 def weights(config: Config) -> dict[str, float]:
     """The weight of each term that a run uses."""
     named = {TERMS.spelling(name): weight for name, weight in config.rewards.weights().items()}
+    robot = robot_of(config.robot)
+    for name in named.keys() & DIMENSIONS.keys():
+        named[name] /= robot.size ** DIMENSIONS[name][0] * robot.weight ** DIMENSIONS[name][1]
     return named | ({"fall_cost": -config.ppo.fall_cost / STEP_DT} if config.ppo.fall_cost else {})
 
 
@@ -94,7 +104,7 @@ def restless(env: EnvState) -> Tensor:
 @reward_term
 def upright(env: EnvState) -> Tensor:
     """A Gaussian of the base's height over the lower foot, around 0.72 m."""
-    return (-((env.base_height - 0.72) / 0.06).square()).exp()
+    return (-((env.base_height - 0.72 * env.robot.stature) / (0.06 * env.robot.size)).square()).exp()
 
 
 @reward_term
@@ -112,10 +122,11 @@ def clearance(env: EnvState) -> Tensor:
     direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
     dx, dy = rotate(direction[:, 0], direction[:, 1], *env.heading)
     x, y, z = env.soles_pos_w.unbind(-1)
-    ahead = z - env.terrain_height(x + 0.14 * dx[:, None, None], y + 0.14 * dy[:, None, None])
+    size = env.robot.size
+    ahead = z - env.terrain_height(x + 0.14 * size * dx[:, None, None], y + 0.14 * size * dy[:, None, None])
     early = env.swing_phase[..., None] < 0.6
     height = torch.where(early, torch.minimum(env.sole_clearance, ahead), env.sole_clearance).amin(-1)
-    least, enough = env.config.rewards.clearances
+    least, enough = (metres * size for metres in env.config.rewards.clearances)
     return ((height / enough).clamp(least / enough, 1) * (math.pi * env.swing_phase).sin()).sum(1)
 
 
@@ -124,9 +135,13 @@ def high_step(env: EnvState) -> Tensor:
     """Metres by which each foot is over 7 cm above the highest terrain within 35 cm of it, along the command."""
     direction = torch.nn.functional.normalize(env.command[:, :2], dim=1)
     dx, dy = (part[:, None, None] for part in rotate(direction[:, 0], direction[:, 1], *env.heading))
-    along, (x, y, z) = torch.linspace(-0.35, 0.35, 5, device=dx.device), env.feet_pos_w[..., None].unbind(2)
+    size = env.robot.size
+    along, (x, y, z) = (
+        torch.linspace(-0.35 * size, 0.35 * size, 5, device=dx.device),
+        env.feet_pos_w[..., None].unbind(2),
+    )
     highest = env.terrain_height(x + along * dx, y + along * dy).amax(2).maximum(z.amin(1))
-    return (z[..., 0] - highest - 0.07).clamp(min=0).sum(1)
+    return (z[..., 0] - highest - 0.07 * size).clamp(min=0).sum(1)
 
 
 @reward_term
@@ -156,7 +171,7 @@ def vertical_velocity(env: EnvState) -> Tensor:
 @reward_term
 def crouch(env: EnvState) -> Tensor:
     """The square of how far the base is under 0.7 m over the lower foot."""
-    return (0.7 - env.base_height).clamp(min=0).square()
+    return (0.7 * env.robot.stature - env.base_height).clamp(min=0).square()
 
 
 @reward_term
@@ -174,13 +189,13 @@ def hip_deviation(env: EnvState) -> Tensor:
 @reward_term
 def waist_deviation(env: EnvState) -> Tensor:
     """The waist's absolute distance from the default pose."""
-    return _deviation(env)[:, g1.WAIST].abs().sum(1)
+    return _deviation(env)[:, env.robot.waist].abs().sum(1)
 
 
 @reward_term
 def arm_deviation(env: EnvState) -> Tensor:
-    """The arms' absolute distance from the default pose."""
-    return _deviation(env)[:, g1.ARMS].abs().sum(1)
+    """The absolute distance from the default pose of the arms, and of a head."""
+    return _deviation(env)[:, env.robot.waist.stop :].abs().sum(1)
 
 
 @reward_term
@@ -248,7 +263,8 @@ def stumble(env: EnvState) -> Tensor:
 @reward_term
 def feet_close(env: EnvState) -> Tensor:
     """Metres short of 16 cm between the feet, sideways."""
-    return (0.16 - (env.feet_pos_b[:, 0, 1] - env.feet_pos_b[:, 1, 1])).clamp(min=0)
+    least = min(0.16 * env.robot.size, 1.6 * env.robot.stance[1])
+    return (float(least) - (env.feet_pos_b[:, 0, 1] - env.feet_pos_b[:, 1, 1])).clamp(min=0)
 
 
 @reward_term
@@ -270,10 +286,11 @@ def fall_cost(env: EnvState) -> Tensor:
 
 
 @functools.cache
-def motor_constants(robot: RobotConfig, device: torch.device) -> Tensor:
-    """The stiffness, damping, torque limit, and lower and upper stop [5, 29] of each motor."""
-    table = g1.MOTORS[robot.motors]
-    rows = np.stack([table.stiffness, table.damping, g1.torque_limits(robot), *g1.JOINT_LIMITS.T])
+def motor_constants(config: RobotConfig, device: torch.device) -> Tensor:
+    """The stiffness, damping, torque limit, and lower and upper stop [5, joints] of each motor."""
+    robot = robot_of(config)
+    table = robot.motors[config.motors]
+    rows = np.stack([table.stiffness, table.damping, robot.torque_limits, *robot.joint_limits.T])
     with torch.inference_mode(False):
         return torch.tensor(rows, device=device).float()
 
@@ -288,4 +305,6 @@ def _deviation(env: EnvState) -> Tensor:
 
 
 def _hip_roll_and_yaw(env: EnvState) -> Tensor:
-    return _deviation(env)[:, : g1.LEG_JOINTS].unflatten(1, (2, 6))[..., 1:3]
+    robot = env.robot
+    legs = _deviation(env)[:, : robot.leg_joints].unflatten(1, (2, -1))
+    return torch.stack([legs[..., j] for j in range(robot.knee) if abs(robot.links[1 + j].axis[1]) < 0.7], dim=2)

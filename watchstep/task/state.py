@@ -10,25 +10,24 @@ from torch import Tensor
 
 from watchstep.frames import gravity_direction, heading, rotate
 from watchstep.perception.sensors import Sensors
-from watchstep.robot import g1
+from watchstep.robot import RobotSpec
 from watchstep.robot.gait_clock import moving
 from watchstep.robot.kinematics import Legs
 from watchstep.terrain.tile_set import BOTTOMLESS, TileSet
 
 CONTACT_FORCE = 10.0
-"""A foot that carries more than this, in newtons, is on the ground."""
-SOLE_POINTS = [g1.SOLE, *((g1.SOLE[0] + x, y, g1.SOLE[2]) for x in (-0.075, 0.075) for y in (-0.025, 0.025))]
+"""A foot that carries more than this, in newtons on a robot of the G1's weight, is on the ground."""
 
 
 class RobotState(NamedTuple):
-    """N robots, as every simulator reports them: each in its own tile's frame, joints in motor order."""
+    """N robots, as every simulator reports them: each in its own tile's frame, joints in the `RobotSpec`'s order."""
 
     base_pos_w: Tensor  # [N, 3]
     base_quat: Tensor  # [N, 4], wxyz
     lin_vel_w: Tensor  # [N, 3]
     ang_vel_b: Tensor  # [N, 3]
-    joint_pos: Tensor  # [N, 29]
-    joint_vel: Tensor  # [N, 29]
+    joint_pos: Tensor  # [N, joints]
+    joint_vel: Tensor  # [N, joints]
     foot_force_w: Tensor  # [N, 2, 3], from the terrain on the left and the right foot
     body_contacts: Tensor  # [N], how many of the other links touch anything
 
@@ -48,9 +47,9 @@ class EnvState(Sensors):
     base_lin_vel_h: Tensor  # [N, 2]
     heading: tuple[Tensor, Tensor]  # the cosine and the sine [N] of the yaw
     base_height: Tensor  # [N], over the lower sole
-    default_joint_pos: Tensor  # [29]
-    joint_targets: Tensor  # [N, 29]
-    joint_acc: Tensor  # [N, 29], over the last control step
+    default_joint_pos: Tensor  # [joints]
+    joint_targets: Tensor  # [N, joints]
+    joint_acc: Tensor  # [N, joints], over the last control step
     previous_action: Tensor  # [N, driven joints], the one before `last_action`
     action_acc: Tensor  # [N, driven joints], the second difference of the last three actions
     pace_action: Tensor  # [N], which sets the gait clock's pace
@@ -106,7 +105,13 @@ class TrueMap:
         return self.tiles.height(self.tile, x_w, y_w).sub_(base[:, 2])
 
 
-def geometry(state: RobotState, legs: Legs, tiles: TileSet, tile: Tensor) -> dict[str, Any]:
+def sole_points(robot: RobotSpec) -> Legs:
+    """The kinematics of each sole's middle, and of four points towards its corners."""
+    along, across = robot.sole_reach
+    return Legs(robot, [(0, 0, 0), *((x, y, 0) for x in (-along, along) for y in (-across, across))])
+
+
+def geometry(state: RobotState, robot: RobotSpec, legs: Legs, tiles: TileSet, tile: Tensor) -> dict[str, Any]:
     """The fields of `EnvState` that follow from the simulator's state alone."""
     cos, sin = heading(state.base_quat)
     rotation, soles_b = _rotation(state.base_quat), legs(state.joint_pos)  # [N, 3, 3] and [N, 2, 5, 3]
@@ -128,7 +133,7 @@ def geometry(state: RobotState, legs: Legs, tiles: TileSet, tile: Tensor) -> dic
         "soles_pos_w": soles_w,
         "sole_clearance": soles_w[..., 2] - terrain_height(tiles, tile, soles_w[..., 0], soles_w[..., 1]),
         "foot_force_w": state.foot_force_w,
-        "foot_contact": state.foot_force_w.square().sum(-1) > CONTACT_FORCE**2,
+        "foot_contact": state.foot_force_w.square().sum(-1) > (CONTACT_FORCE * robot.weight) ** 2,
         "body_contacts": state.body_contacts,
         "height_map": TrueMap(tiles, tile, state.base_pos_w, (cos, sin)),
         "tile": tile,

@@ -22,9 +22,8 @@ from watchstep.perception.groups import ObservationGroup, called
 from watchstep.perception.observer import Observation, Observer
 from watchstep.perception.terms import chosen
 from watchstep.registry import REWARDS, TERMINATIONS, Registry
-from watchstep.robot import g1
+from watchstep.robot import robot_of
 from watchstep.robot.gait_clock import moving
-from watchstep.robot.kinematics import Legs, standing_height
 from watchstep.task import rewards, terminations
 from watchstep.task.buffers import Buffers, RandomStream
 from watchstep.task.commands import Commands
@@ -33,7 +32,7 @@ from watchstep.task.curriculum import TileAssignment
 from watchstep.task.events import Events
 from watchstep.task.noise import SensorNoise
 from watchstep.task.replay import Replayed
-from watchstep.task.state import SOLE_POINTS, EnvState, RobotState, geometry
+from watchstep.task.state import EnvState, RobotState, geometry, sole_points
 from watchstep.task.tracking import Tracking
 
 EXPLODED = 1e3
@@ -74,20 +73,22 @@ class Task(Buffers):
         self.config, self.terrain, self.device = config, terrain, device
         vars(self)["observer"] = observer.to(device)  # not a submodule: the policy stores its own weights
         self.num_envs = count = len(terrain.tile)
-        self.actions, self.legs, self.rng = observer.actions, Legs(SOLE_POINTS), RandomStream(seed, device)
+        self.robot = robot = robot_of(config.robot)
+        self.actions, self.legs, self.rng = observer.actions, sole_points(robot), RandomStream(seed, device)
         self.events, self.commands = Events(config, count, self.rng), Commands(config.commands, count, self.rng)
         self.noise, self.tracking = SensorNoise(config, self.events, self.rng), Tracking(count, device)
         self.add(count, device, action=[self.actions.joints], previous_action=[self.actions.joints])
         self.add(count, device, tick=[], episode_steps=[])
         self.add(count, device, False, action_acc=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
-        self.add(count, device, False, joint_targets=[g1.JOINTS], joint_acc=[g1.JOINTS])
+        self.add(count, device, False, joint_targets=[robot.joints], joint_acc=[robot.joints])
         self.to(device)
         terrain.tiles.to(device)
         self.annealing, self.max_steps = torch.zeros(()), round(config.episode.length_s / STEP_DT)
         self.exploded = self.nobody = torch.zeros(count, dtype=torch.bool, device=device)
-        self.start_height = standing_height(g1.MOTORS[config.robot.motors].default_pos) + 0.005
-        across = torch.tensor([-0.17, -0.12, -0.07, 0.07, 0.12, 0.17])
-        self.stance = torch.cartesian_prod(torch.linspace(-0.09, 0.18, 7), across).T.to(device)  # under the feet
+        self.start_height = 0.005 - float(self.legs(self.actions.default_pos[None])[:, :, 0, 2].min())
+        along = torch.linspace(-0.09, 0.18, 7) * robot.size + robot.stance[0]
+        across = torch.tensor([0.07, 0.12, 0.17]) * robot.size + (robot.stance[1] - 0.1 * robot.size)
+        self.stance = torch.cartesian_prod(along, torch.cat([-across, across])).T.to(device)  # under the feet
         self.restore(self.standing(self.tick.new_zeros(count, 2), self.tick.new_zeros(count)))
 
         names = chosen("episode.terminations", config.episode.terminations, terminations.DEFAULT, TERMINATIONS)
@@ -135,7 +136,7 @@ class Task(Buffers):
         return Replayed(method, [*buffers, *others, grids])
 
     def act(self, output: Tensor) -> Tensor:
-        """Take the actor's output, and return the joint targets [N, 29]."""
+        """Take the actor's output, and return the joint targets [N, joints]."""
         actions, self.history = self.actions, self.next_history
         action = actions.joint_action(output, self.tick, self.action)
         self.action_acc = action - 2 * self.action + self.previous_action
@@ -192,7 +193,7 @@ class Task(Buffers):
             narrowed = torch.where(self.terrain.tiles.lane[self.terrain.tile], LANE_SPREAD, 1.0)
             xy, yaw = torch.stack([xy[:, 0], xy[:, 1] * narrowed], dim=1), yaw * narrowed
         start = self.standing(xy, yaw)
-        start.joint_pos[:, : g1.LEG_JOINTS] += 0.03 * rng.uniform(self.num_envs, g1.LEG_JOINTS)
+        start.joint_pos[:, : self.robot.leg_joints] += 0.03 * rng.uniform(self.num_envs, self.robot.leg_joints)
         return start
 
     def standing(self, xy: Tensor, yaw: Tensor) -> RobotState:
@@ -206,7 +207,7 @@ class Task(Buffers):
             lin_vel_w=xy.new_zeros(count, 3),
             ang_vel_b=xy.new_zeros(count, 3),
             joint_pos=self.actions.default_pos.repeat(count, 1),
-            joint_vel=xy.new_zeros(count, g1.JOINTS),
+            joint_vel=xy.new_zeros(count, self.robot.joints),
             foot_force_w=xy.new_zeros(count, 2, 3),
             body_contacts=zero,
         )
@@ -233,7 +234,7 @@ class Task(Buffers):
         clock, self.state = self.actions.clock, state
         self.env = EnvState(
             self.config,
-            **geometry(state, self.legs, self.terrain.tiles, self.terrain.tile),
+            **geometry(state, self.robot, self.legs, self.terrain.tiles, self.terrain.tile),
             command=self.commands.value,
             last_action=self.action,
             previous_action=self.previous_action,

@@ -40,7 +40,7 @@ def tilted(env: EnvState) -> Tensor:
 @termination_term
 def collapsed(env: EnvState) -> Tensor:
     """The base is under `episode.min_height` over the lower foot."""
-    return env.base_height < env.config.episode.min_height
+    return env.base_height < env.config.episode.min_height * env.robot.stature
 
 
 @termination_term

@@ -134,6 +134,11 @@ def _ledges(extent: float, d: float, rng: Generator) -> Tile:
     return shapes.walkway(extent, [(0, rng.uniform(1.4, 1.7), 2.0, top) for top in tops], None)
 
 
+def _drops(extent: float, d: float, rng: Generator) -> Tile:
+    tops = -ramp(d, 0.05, 0.3, 0.72) * rng.uniform(0.9, 1, 3).cumsum()
+    return shapes.walkway(extent, [(0, rng.uniform(1.6, 2.0), 2.0, top) for top in tops], None)
+
+
 def _flight(sign: int) -> Terrain:
     return _lane(
         lambda extent, d, rng: shapes.stairs(extent, sign * ramp(d, 0.01, 0.11, 0.27), rng.uniform(0.26, 0.34))
@@ -145,6 +150,7 @@ COURSES = {  # but for the last two, lanes: crossed forwards, as a robot with a 
     "stone_row": _lane(_stone_row),
     "trenches": _lane(_trenches),
     "ledges": _lane(_ledges),
+    "drops": _lane(_drops),  # in no mix: it is for a policy that walks already
     "flight_up": _flight(+1),
     "flight_down": _flight(-1),
     "hurdles": _lane(lambda extent, d, rng: shapes.hurdles(extent, rng, ramp(d, 0.01, 0.08, 0.25))),

@@ -1,8 +1,9 @@
-"""A walk along +x from the side and from above, in matplotlib: for GIFs, and for the playground's picture."""
+"""A walk along +x from the side and from above, in matplotlib: for GIFs, videos and the playground's picture."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from PIL import Image
 
+from watchstep.config import STEP_DT
 from watchstep.files import write_output
 from watchstep.perception.sampler import PatchSampler
 from watchstep.sim.mujoco.playback import Walk
@@ -83,12 +85,31 @@ class TopAndSide:
         self.caption.set_text(f"{replay.time[frame]:.1f} s   {caption}")
 
 
-def save_gif(walk: Walk, tile: Tile, path: str | Path, sampler: PatchSampler | None = None, every: int = 4) -> Path:
-    """Write a looping GIF of every so many control steps, at true speed, and return its path."""
-    view, frames, content = TopAndSide(), [], io.BytesIO()
+def _pictures(walk: Walk, tile: Tile, sampler: PatchSampler | None, every: int) -> Iterator[Image.Image]:
+    view = TopAndSide()
     view.load(Replay.of(walk, tile, sampler, every))
     for frame in range(len(view.replay.time)):
         view.show(frame)
-        frames.append(pixels(view.figure).quantize(48, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE))
+        yield pixels(view.figure)
+
+
+def save_mp4(walk: Walk, tile: Tile, path: str | Path, sampler: PatchSampler | None = None) -> Path:
+    """Write an H.264 video at 25 frames a second and true speed, and return its path."""
+    import av
+
+    content = io.BytesIO()
+    with av.open(content, "w", format="mp4") as video:
+        stream = video.add_stream("h264", rate=round(0.5 / STEP_DT))
+        for picture in _pictures(walk, tile, sampler, every=2):
+            stream.width, stream.height = picture.size
+            video.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        video.mux(stream.encode())
+    return write_output(Path(path).expanduser(), content.getvalue())
+
+
+def save_gif(walk: Walk, tile: Tile, path: str | Path, sampler: PatchSampler | None = None, every: int = 4) -> Path:
+    """Write a looping GIF of every so many control steps, at true speed, and return its path."""
+    pictures, content = _pictures(walk, tile, sampler, every), io.BytesIO()
+    frames = [picture.quantize(48, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE) for picture in pictures]
     frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], duration=20 * every, loop=0)
     return write_output(Path(path).expanduser(), content.getvalue())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 import tempfile
 from collections.abc import Sequence
@@ -21,36 +20,19 @@ from isaaclab_newton.sim.schemas import NewtonArticulationCfg
 from isaaclab_physx.sim.schemas import PhysxArticulationCfg
 
 from watchstep.config import RobotConfig
-from watchstep.frames import rotate
-from watchstep.robot import g1
-from watchstep.robot.mjcf import g1_spec
-from watchstep.terrain.shapes import vertices
+from watchstep.robot import robot_of
+from watchstep.robot.mjcf import build_model
+from watchstep.terrain.surface import joined, triangles
 from watchstep.terrain.tile import Tile
 
 LONGEST_STEP = 0.005
 """A mesh has no inside, so contacts with it must be stiff, and that needs a short physics step."""
 BETWEEN_TILES = 3.0
-CUBE = np.array(list(itertools.product((-1, 1), repeat=3)))
-CUBE_FACES = np.array(
-    [
-        [0, 1, 3],
-        [0, 3, 2],
-        [4, 6, 7],
-        [4, 7, 5],
-        [0, 4, 5],
-        [0, 5, 1],
-        [2, 3, 7],
-        [2, 7, 6],
-        [1, 5, 7],
-        [1, 7, 3],
-    ]
-)
-"""The four sides and the top, facing outwards. Nothing touches a box from below."""
 
 
 def g1_usd(robot: RobotConfig) -> Path:
     """Convert the robot to USD, unless this very model is in the user's cache already."""
-    spec = g1_spec(robot)
+    spec = build_model(robot_of(robot), robot)
     for motor in list(spec.actuators):  # Isaac Lab adds its own
         spec.delete(motor)
     for geom in spec.geoms:
@@ -75,10 +57,11 @@ def g1_usd(robot: RobotConfig) -> Path:
 def g1_cfg(robot: RobotConfig | None = None) -> ArticulationCfg:
     """The G1 for a scene, by default with all 29 joints. Its links are nested below `Robot/Geometry/pelvis`."""
     robot = robot or RobotConfig(body="full", driven="all")
-    motors, collides = g1.MOTORS[robot.motors], robot.body == "full" or robot.legs_collide
+    g1 = robot_of(robot)
+    motors, collides = g1.motors[robot.motors], robot.body == "full" or robot.legs_collide
 
-    def by_joint(values: np.ndarray) -> dict[str, float]:
-        return dict(zip(g1.JOINT_NAMES[: g1.simulated_joints(robot)], map(float, values), strict=False))
+    def by_joint(values: Sequence[float] | np.ndarray) -> dict[str, float]:
+        return dict(zip(g1.joint_names[: g1.simulated_joints(robot)], map(float, values), strict=False))
 
     return ArticulationCfg(
         prim_path="{ENV_REGEX_NS}/Robot",
@@ -98,8 +81,8 @@ def g1_cfg(robot: RobotConfig | None = None) -> ArticulationCfg:
                 joint_names_expr=[".*"],
                 stiffness=by_joint(motors.stiffness),
                 damping=by_joint(motors.damping),
-                armature=by_joint(g1.ARMATURE),
-                joint_effort_limit=by_joint(g1.torque_limits(robot)),
+                armature=by_joint([link.armature for link in g1.links[1:]]),
+                joint_effort_limit=by_joint(g1.torque_limits),
             )
         },
     )
@@ -127,26 +110,5 @@ def ground_cfg(tiles: Sequence[Tile], friction: float) -> AssetBaseCfg:
 
 def ground_mesh(tiles: Sequence[Tile]) -> trimesh.Trimesh:
     """Every tile at its origin, as one mesh."""
-    points, faces, count = [], [], 0
-    for tile, origin in zip(tiles, tile_origins(tiles), strict=True):
-        for corners, triangles in (_boxes(tile.solids), *([] if tile.heights is None else [_field(tile)])):
-            points.append(corners + origin)
-            faces.append(triangles + count)
-            count += len(corners)
-    return trimesh.Trimesh(np.concatenate(points), np.concatenate(faces), process=False)
-
-
-def _boxes(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    x, y, length, width, top, bottom, yaw = boxes.T[..., None]
-    dx, dy = rotate(CUBE[:, 0] * length / 2, CUBE[:, 1] * width / 2, np.cos(yaw), np.sin(yaw))
-    corners = np.stack([x + dx, y + dy, np.where(CUBE[:, 2] > 0, top, bottom)], axis=-1)
-    return corners.reshape(-1, 3), (CUBE_FACES + 8 * np.arange(len(boxes))[:, None, None]).reshape(-1, 3)
-
-
-def _field(tile: Tile) -> tuple[np.ndarray, np.ndarray]:
-    """Each square is split as in `Tile.raster`."""
-    assert tile.heights is not None
-    side = len(tile.heights)
-    corners = np.stack(np.broadcast_arrays(*vertices(tile.extent, tile.extent / (side - 1)), tile.heights), axis=-1)
-    first = np.arange(side * side).reshape(side, side)[:-1, :-1].reshape(-1, 1, 1)
-    return corners.reshape(-1, 3), (first + np.array([[0, side, side + 1], [0, side + 1, 1]])).reshape(-1, 3)
+    corners, faces = joined([triangles(tile, origin) for tile, origin in zip(tiles, tile_origins(tiles), strict=True)])
+    return trimesh.Trimesh(corners, faces, process=False)

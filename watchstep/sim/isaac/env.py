@@ -126,7 +126,7 @@ def _settings(cfg: LabEnvCfg) -> tuple[Config, HeightMap | None]:
         config = info.config.override({"ppo.rollout_steps": 16, "ppo.minibatches": 1})
         if saved.get("height_map") is not None:
             config = config.override({"sim": "isaac", "ppo.robots": cfg.scene.num_envs})
-            return config, HeightMap(saved["height_map"].numpy(), config.terrain.cell_size)
+            return config, HeightMap.stored(saved["height_map"].numpy(), config.terrain)
     seed = config.seed if cfg.seed is None else cfg.seed
     config = config.override({"sim": "isaac", "ppo.robots": cfg.scene.num_envs, "seed": seed})
     config = warm_start.with_inherited_settings(config, None)

@@ -7,7 +7,6 @@ import warp as wp
 from isaaclab.scene import InteractiveScene
 from torch import Tensor
 
-from watchstep.robot import g1
 from watchstep.robot.mjcf import SIDES
 from watchstep.sim.env import Physics
 from watchstep.sim.isaac.assets import tile_origins
@@ -27,24 +26,24 @@ class IsaacPhysics(Physics):
         def indices(names: list[str], among: list[str]) -> Tensor:
             return torch.tensor([among.index(name) for name in names], device=task.device)
 
-        self.motor = indices(self.robot.joint_names, list(g1.JOINT_NAMES))  # of each of the backend's joints
+        self.motor = indices(self.robot.joint_names, task.robot.joint_names)  # of each of the backend's joints
         self.feet = indices([f"{side}_ankle_roll_link" for side in SIDES], self.contacts.sensor_names)
         self.torso = indices(["torso_link"], self.robot.body_names).int()
         self.origins = task.tick.new_tensor(tile_origins(task.terrain.tiles.tiles))
         self.placed = torch.ones_like(task.nobody)  # these have not been simulated since, so their sensors are stale
         self.targets = self.previous_targets = task.actions.default_pos.repeat(task.num_envs, 1)
-        self._vary(indices([name.removesuffix("_link") for name in self.robot.body_names], [x.name for x in g1.LINKS]))
+        self._vary(indices(self.robot.body_names, [link.name for link in task.robot.links]))
 
     def _vary(self, link: Tensor) -> None:
         """Friction is left to Isaac Lab's own event, since each backend stores it in its own way."""
-        robot, variation = self.robot, self.task.events.variation
+        robot, spec, variation = self.robot, self.task.robot, self.task.events.variation
         scale = variation.mass_scale[:, link]
         robot.set_masses_index(masses=robot.data.body_mass.torch * scale)
         robot.set_inertias_index(inertias=robot.data.body_inertia.torch * scale[..., None])
         centres = robot.data.body_com_pose_b.torch[:, self.torso].clone()
         centres[:, 0, :3] += variation.torso_com
         robot.set_coms_index(coms=centres, body_ids=self.torso)
-        gains = torch.nn.functional.pad(variation.gain_scale, (0, g1.JOINTS - g1.LEG_JOINTS), value=1.0)
+        gains = torch.nn.functional.pad(variation.gain_scale, (0, spec.joints - spec.leg_joints), value=1.0)
         stiffness, damping = (
             (gains * motor_constants(self.task.config.robot, gains.device)[:2])[..., self.motor]
             .transpose(0, 1)

@@ -1,4 +1,4 @@
-"""Other people's MJCF files of the G1, made ready for playback."""
+"""Other people's MJCF files of a robot, made ready for playback."""
 
 from __future__ import annotations
 
@@ -6,47 +6,34 @@ from pathlib import Path
 
 import mujoco
 
-from watchstep.config import RobotConfig
 from watchstep.errors import InputError
-from watchstep.robot import g1
-from watchstep.robot.mjcf import SIDES, g1_spec
+from watchstep.robot import G1, RobotSpec
+from watchstep.robot.mjcf import add_motor, open_mjcf
 
-FEET = tuple(f"{side}_ankle_roll_link" for side in SIDES)
 ARMATURE = 0.01
 """Of a joint for which the file states none."""
 
 
-def without_meshes(path: str | Path) -> mujoco.MjSpec:
-    """The robot of an MJCF file, with no floor and no meshes, whose files may therefore be missing."""
-    spec = mujoco.MjSpec.from_file(str(path))
-    for geom in list(spec.geoms):
-        if geom.type == mujoco.mjtGeom.mjGEOM_MESH or geom.parent.name == "world":
-            spec.delete(geom)
-    for mesh in list(spec.meshes):
-        spec.delete(mesh)
-    return spec
-
-
-def read_g1(path: str | Path) -> mujoco.MjSpec:
-    """A 29-joint G1 from an MJCF file, with position actuators at the G1's torque limits in place of its own."""
+def read_model(path: str | Path, robot: RobotSpec = G1) -> mujoco.MjSpec:
+    """The robot of an MJCF file, without its floor, and with position actuators at our torque limits for its own."""
     path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"There is no MJCF file at {path}.")
-    try:
-        spec = without_meshes(path)
-        for part in (*spec.actuators, *spec.keys):
-            spec.delete(part)
-        model = spec.compile()
-    except ValueError as error:
-        raise InputError(f"{path} is not an MJCF file that MuJoCo can load: {' '.join(str(error).split())}") from None
-    if [joint.name for joint in spec.joints[1:]] != g1.JOINT_NAMES or model.nq != 7 + g1.JOINTS:
-        raise InputError(f"{path} must have a free base and then the G1's 29 joints, by name and in motor order.")
-    solid = {geom.parent.name for geom in spec.geoms if geom.contype or geom.conaffinity}
-    if not (solid.issuperset(FEET) and spec.body("torso_link")):
-        raise InputError(f"{path} must have a torso_link, and collision shapes other than meshes on {', '.join(FEET)}.")
-    ours = g1_spec(RobotConfig(body="full"))
-    for joint, like in zip(spec.joints[1:], ours.actuators, strict=True):
-        joint.armature = joint.armature or ARMATURE
-        motor = spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT, forcerange=like.forcerange)
-        motor.set_to_position(kp=1, kv=1)
+    spec, _ = open_mjcf(path)
+    base, joints = spec.body(robot.links[0].name), {joint.name: joint for joint in spec.joints}
+    hinges = {name for name, joint in joints.items() if joint.type != mujoco.mjtJoint.mjJNT_FREE}
+    if not base or base.parent.name != "world" or hinges != set(robot.joint_names):
+        raise InputError(
+            f"{path} must have the base {robot.links[0].name} and the {robot.joints} joints of {robot.name}, by name."
+        )
+    if not base.joints:
+        base.add_freejoint()
+    scenery = [*spec.worldbody.geoms, *(body for body in spec.worldbody.bodies if body.name != base.name)]
+    for part in (*spec.actuators, *spec.keys, *scenery):
+        spec.delete(part)
+    spec.compiler.discardvisual = True  # or the camera would see them
+    solid, feet = {g.parent.name for g in spec.geoms if g.contype or g.conaffinity}, [foot.name for foot in robot.feet]
+    if not (solid.issuperset(feet) and spec.body(robot.torso)):
+        raise InputError(f"{path} must have a {robot.torso}, and collision shapes on {', '.join(feet)}.")
+    for link in robot.links[1:]:
+        joints[link.joint].armature = joints[link.joint].armature or ARMATURE
+        add_motor(spec, link, 1, 1)
     return spec

@@ -1,61 +1,41 @@
-"""One 29-joint G1, walked by an exported file through the robot's runtime: no torch, and no training code."""
+"""One robot, walked by an exported file through the robot's runtime: no torch, and no training code."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import mujoco
 import numpy as np
-from scipy.spatial.transform import Rotation
 
-from watchstep.config import STEP_DT, NoiseConfig, RobotConfig
+from watchstep.config import STEP_DT, NoiseConfig
 from watchstep.deploy import ElevationMap, OnnxPolicy, Pose, Readings, Runtime
 from watchstep.errors import InputError, check_range
-from watchstep.frames import gravity_direction, heading, wrap_angle
-from watchstep.robot import g1
-from watchstep.robot.mjcf import g1_spec
+from watchstep.robot import G1, RobotSpec, read_robot
 from watchstep.settings import convert
-from watchstep.sim.mujoco.camera import FRAME_PERIOD, DepthCamera
-from watchstep.sim.mujoco.ground import add_tile
-from watchstep.sim.mujoco.models import FEET, read_g1
-from watchstep.terrain.tile import RASTER, Tile
+from watchstep.sim.mujoco.camera import FRAME_PERIOD
+from watchstep.sim.mujoco.models import read_model
+from watchstep.sim.mujoco.simulated import (
+    MAP_PERIOD,
+    PHYSICS_DT,
+    SUBSTEPS,
+    Conditions,
+    MapFaults,
+    MapKind,
+    SimulatedRobot,
+)
+from watchstep.terrain.tile import Tile
 
-__all__ = ["Conditions", "MapFaults", "OnnxPolicy", "SimulatedG1", "Walk", "walk"]
-SUBSTEPS = 10
-PHYSICS_DT = STEP_DT / SUBSTEPS
+__all__ = ["Conditions", "MapFaults", "OnnxPolicy", "SimulatedRobot", "Walk", "walk"]
 MAX_DELAY = 1.0
-MAP_CELLS, MAP_RESOLUTION, MAP_PERIOD = 200, 0.04, 0.2
-MapKind = Literal["true", "camera", "blank"]
-"""Every cell of the terrain; only what the head's camera has seen; or level ground at the lower foot."""
 MAP_PERIODS = {"true": MAP_PERIOD, "camera": FRAME_PERIOD, "blank": STEP_DT}
 CallablePolicy = Callable[[Readings, Pose, ElevationMap, np.ndarray], Any]
-"""Takes what `Runtime.step` does, and returns the 29 joint targets. See `CallableRuntime`."""
-
-
-@dataclass(frozen=True)
-class MapFaults:
-    """What is wrong with the map, beyond the noise on its cells."""
-
-    offset: tuple[float, float, float] = (0, 0, 0)  # the map shows everything this far from where it is
-    delay: float = 0.0  # seconds by which both the map and the pose in it are late
-    unknown: float = 0.0  # the share of cells that are lost, in squares of 12 cm
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How a robot and its surroundings differ from the model."""
-
-    friction: float | None = None  # of every contact; by default the model's own
-    load: float = 0.0  # kilograms at the torso's centre of mass
-    gain_share: float = 1.0  # of the stiffness and the damping that are asked for
-    imu_tilt: Sequence[float] = (0, 0)  # radians by which the IMU is turned about the base's x and y
-    pushes: Sequence[Sequence[float]] = ()  # for each: the time, and the vx and vy that it adds in the world's frame
+"""Takes what `Runtime.step` does, and returns the G1's 29 joint targets. See `CallableRuntime`."""
 
 
 class CallableRuntime:
@@ -73,7 +53,7 @@ class CallableRuntime:
         except TypeError:
             raise InputError("A callable policy must take (readings, pose, ground, command).") from None
         self.stiffness, self.damping, self.default_pos = (
-            _per_joint(name, getattr(policy, name, getattr(g1.MOTORS["lab"], name)))
+            _per_joint(name, getattr(policy, name, getattr(G1.motors["lab"], name)))
             for name in ("stiffness", "damping", "default_pos")
         )
         if min(*self.stiffness, *self.damping) < 0:
@@ -89,100 +69,9 @@ class CallableRuntime:
 
 def _per_joint(name: str, values: Any) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError):
-        if np.isfinite(numbers := np.asarray(values).astype(float).reshape(g1.JOINTS)).all():
+        if np.isfinite(numbers := np.asarray(values).astype(float).reshape(G1.joints)).all():
             return numbers
-    raise InputError(f"The policy's {name} must be {g1.JOINTS} finite numbers, in motor order; got {values!r:.200}.")
-
-
-class SimulatedG1:
-    """At a 2 ms physics step, with noisy sensors and an 8 m map of 4 cm cells, as a common mapper makes it."""
-
-    def __init__(
-        self,
-        tile: Tile,
-        noise: NoiseConfig | None = None,
-        seed: int = 0,
-        spec: mujoco.MjSpec | None = None,
-        conditions: Conditions | None = None,
-    ) -> None:
-        """`spec` is another model of the G1, with a position actuator on each joint, as `read_g1` gives it."""
-        spec = spec or g1_spec(RobotConfig(body="full", substeps=SUBSTEPS))
-        spec.option.timestep, self.conditions = PHYSICS_DT, conditions or Conditions()
-        spec.body("torso_link").mass += self.conditions.load
-        add_tile(spec, tile)
-        self.model, self.tile = spec.compile(), tile
-        self.data, self.noise, self.rng = mujoco.MjData(self.model), noise or NoiseConfig(), np.random.default_rng(seed)
-        self.ground = ElevationMap(np.maximum(tile.raster(), -100), (-tile.extent / 2, -tile.extent / 2), RASTER)
-        self.data.qpos[2], self.data.qpos[7:] = self.ground.height(0, 0) + 0.78, g1.MOTORS["lab"].default_pos
-        self.camera = DepthCamera(self.model, tile.extent, self.noise.heights, self.rng)
-        self.feet = [self.model.body(name).id for name in FEET]
-        self.imu = Rotation.from_rotvec([*self.conditions.imu_tilt, 0]).as_quat(scalar_first=True)
-        if self.conditions.friction is not None:
-            self.model.geom_friction[:, 0] = self.conditions.friction
-
-    def command(self, position: np.ndarray, stiffness: np.ndarray, damping: np.ndarray) -> None:
-        stiffness, damping = (self.conditions.gain_share * gain for gain in (stiffness, damping))
-        self.data.ctrl[:], self.model.actuator_gainprm[:, 0] = position, stiffness
-        self.model.actuator_biasprm[:, 1], self.model.actuator_biasprm[:, 2] = -stiffness, -damping
-
-    def advance(self, steps: int = 1, on_step: Callable[[SimulatedG1], None] | None = None) -> None:
-        if on_step is None:
-            mujoco.mj_step(self.model, self.data, steps)
-            return
-        for _ in range(steps):
-            mujoco.mj_step(self.model, self.data)
-            on_step(self)
-
-    def soles(self) -> np.ndarray:
-        """The middle [2, 3] of each sole, in the world."""
-        return self.data.xpos[self.feet] + self.data.xmat[self.feet].reshape(2, 3, 3) @ g1.SOLE
-
-    def velocity(self) -> np.ndarray:
-        """The true linear velocity, in the base frame."""
-        velocity = np.zeros(3)
-        mujoco.mju_rotVecQuat(velocity, self.data.qvel[:3], self.data.qpos[3:7] * [1, -1, -1, -1])
-        return velocity
-
-    def readings(self) -> Readings:
-        qpos, qvel, noise = self.data.qpos, self.data.qvel, self.noise
-        gyro, quat = np.zeros(3), np.zeros(4)
-        mujoco.mju_rotVecQuat(gyro, qvel[3:6], self.imu * [1, -1, -1, -1])
-        mujoco.mju_mulQuat(quat, qpos[3:7], self.imu)
-        true = self.velocity(), gyro, quat, qpos[7:], qvel[6:]
-        widths = noise.lin_vel, noise.ang_vel, noise.gravity / 2, noise.joint_pos, noise.joint_vel
-        return Readings(*(x + self.rng.uniform(-width, width, len(x)) for x, width in zip(true, widths, strict=True)))
-
-    def pose(self) -> Pose:
-        cos, sin = heading(self.data.qpos[3:7])
-        return Pose(*self.data.qpos[:3].tolist(), float(np.arctan2(sin, cos)))  # type: ignore[call-arg]
-
-    def map(self, faults: MapFaults | None = None, kind: MapKind = "true") -> ElevationMap:
-        """The map around the robot now; its cells keep their places in the world. `camera.scan` fills the camera's."""
-        faults, cells = faults or MapFaults(), np.arange(MAP_CELLS)
-        corner = (np.rint(self.data.qpos[:2] / MAP_RESOLUTION) - MAP_CELLS // 2) * MAP_RESOLUTION
-        x, y = corner[:, None] + (cells + 0.5) * MAP_RESOLUTION - np.array(faults.offset)[:2, None]
-        if kind == "blank":
-            heights = np.full((MAP_CELLS,) * 2, self.soles()[:, 2].min())
-        else:
-            heights = (self.ground if kind == "true" else self.camera.map).height(x[:, None], y[None])
-        heights = heights + faults.offset[2]
-        if kind == "true":
-            heights += self.rng.uniform(-self.noise.heights, self.noise.heights, heights.shape)
-        if faults.unknown:
-            heights[(self.rng.random((MAP_CELLS // 3 + 1,) * 2) < faults.unknown)[cells[:, None] // 3, cells // 3]] = (
-                np.nan
-            )
-        return ElevationMap(heights, (corner[0], corner[1]), MAP_RESOLUTION, stamp=self.data.time)
-
-    def fallen(self) -> bool:
-        """Tilted, sunk into a hole, or thrown back to the start by physics that blew up."""
-        qpos, exploded = self.data.qpos, self.data.warning[mujoco.mjtWarning.mjWARN_BADQACC].number
-        return bool(exploded or gravity_direction(qpos[3:7])[2] > -np.cos(0.7) or qpos[2] < self.tile.rim + 0.2)
-
-    def steering(self) -> float:
-        """The yaw rate with which an operator would keep the robot on the x axis."""
-        pose = self.pose()
-        return float(np.clip(1.5 * wrap_angle(np.clip(-pose.y, -0.5, 0.5) - pose.yaw), -0.6, 0.6))
+    raise InputError(f"The policy's {name} must be {G1.joints} finite numbers, in motor order; got {values!r:.200}.")
 
 
 @dataclass(frozen=True)
@@ -190,12 +79,74 @@ class Walk:
     """One frame per control step."""
 
     time: np.ndarray
-    qpos: np.ndarray  # [T, 36]: base position, quaternion, joints
+    qpos: np.ndarray  # [T, 7 + joints]: base position, quaternion, joints
     velocity: np.ndarray  # [T, 3]: vx, vy and yaw rate in the base frame, without noise
     inputs: list[dict[str, np.ndarray]]  # as the file was given them
     outputs: list[list[np.ndarray]]
     fell: bool
     reached: bool = False  # the goal, upright
+    robot: RobotSpec = G1
+
+    @classmethod
+    def of(cls, frames: Sequence[tuple], body: SimulatedRobot, reached: bool = False) -> Walk:
+        """From what `Playback.step` returned."""
+        (time, qpos, velocity, given, returned), fell = zip(*frames, strict=True), body.fallen()
+        motion = np.array(time), np.array(qpos), np.array(velocity)
+        return cls(*motion, [*given], [*returned], fell, reached and not fell, body.robot)
+
+
+def robot_of_policy(policy: OnnxPolicy | CallablePolicy) -> RobotSpec:
+    """The robot that an export was made for. A callable's is the G1."""
+    named = policy.meta.get("robot", "g1") if isinstance(policy, OnnxPolicy) else "g1"
+    return read_robot(named) if isinstance(named, str) else RobotSpec.from_json(json.dumps(named))
+
+
+class Playback:
+    """A policy and its robot, a control step at a time. The arguments are those of `walk`."""
+
+    def __init__(
+        self,
+        policy: str | Path | OnnxPolicy | CallablePolicy,
+        tile: Tile,
+        noise: NoiseConfig | None = None,
+        delay: float = 0.01,
+        seed: int = 0,
+        faults: MapFaults | None = None,
+        map: MapKind = "true",
+        mjcf: str | Path | None = None,
+        conditions: Conditions | None = None,
+    ) -> None:
+        check_range("delay", delay, 0, MAX_DELAY)
+        self.map, self.faults, self.steps = convert("map", map, MapKind), faults or MapFaults(), 0
+        self.runtime = runtime = (
+            Runtime(policy) if isinstance(policy, str | Path | OnnxPolicy) else CallableRuntime(policy)
+        )
+        robot = robot_of_policy(runtime.policy)
+        self.body = SimulatedRobot(tile, noise, seed, read_model(mjcf, robot) if mjcf else None, conditions, robot)
+        self.body.set_joints(runtime.default_pos)
+        self.body.command(runtime.default_pos, runtime.stiffness, runtime.damping)
+        late_steps, self.late_substeps = divmod(round(delay / PHYSICS_DT), SUBSTEPS)
+        self.pushes = {round(time / STEP_DT): velocity for time, *velocity in self.body.conditions.pushes}
+        self.perceived: deque[tuple[Pose, ElevationMap]] = deque(maxlen=round(self.faults.delay / STEP_DT) + 1)
+        self.pending = deque([runtime.default_pos] * late_steps)
+
+    def step(self, command: Sequence[float], on_step: Callable[[SimulatedRobot], None] | None = None) -> tuple:
+        """Advance by 20 ms, and return the frame from which it began."""
+        body, data, runtime = self.body, self.body.data, self.runtime
+        if self.steps % round(MAP_PERIODS[self.map] / STEP_DT) == 0:
+            if self.map == "camera":
+                body.camera.scan(data)
+            self.ground = body.map(self.faults, self.map)
+        self.perceived.append((body.pose(), self.ground))
+        self.pending.append(runtime.step(body.readings(), *self.perceived[0], command))
+        qpos, velocity = np.r_[data.qpos[:7], data.qpos[body.addresses]], [*body.velocity()[:2], data.qvel[5]]
+        frame = data.time, qpos, velocity, runtime.inputs, runtime.outputs
+        data.qvel[:2] += self.pushes.get(self.steps, 0)
+        body.advance(self.late_substeps, on_step)
+        data.ctrl[:] = self.pending.popleft()
+        body.advance(SUBSTEPS - self.late_substeps, on_step)
+        self.steps += 1
+        return frame
 
 
 def walk(
@@ -212,7 +163,7 @@ def walk(
     map: MapKind = "true",
     mjcf: str | Path | None = None,
     conditions: Conditions | None = None,
-    on_step: Callable[[SimulatedG1], None] | None = None,
+    on_step: Callable[[SimulatedRobot], None] | None = None,
 ) -> Walk:
     """Walk from the middle of `tile`, until a fall or the end.
 
@@ -228,40 +179,15 @@ def walk(
         steer: whether to replace the yaw rate with one that keeps the robot on the x axis.
         goal: the x at which the walk ends. So does the tile's edge.
         map: `true`, five times a second; the `camera`'s, ten times; or `blank`: level ground at the lower foot.
-        mjcf: another model of the 29-joint G1.
+        mjcf: another model of the robot.
         conditions: its friction, load, gains, IMU and pushes.
         on_step: called with the robot after each physics step.
     """
-    check_range("delay", delay, 0, MAX_DELAY)
-    map, faults = convert("map", map, MapKind), faults or MapFaults()
-    runtime = Runtime(policy) if isinstance(policy, str | Path | OnnxPolicy) else CallableRuntime(policy)
-    robot = SimulatedG1(tile, noise, seed, read_g1(mjcf) if mjcf else None, conditions)
-    data, (late_steps, late_substeps) = robot.data, divmod(round(delay / PHYSICS_DT), SUBSTEPS)
-    data.qpos[7:] = runtime.default_pos
-    robot.command(runtime.default_pos, runtime.stiffness, runtime.damping)
-    mujoco.mj_kinematics(robot.model, data)
-    pushes = {round(time / STEP_DT): velocity for time, *velocity in robot.conditions.pushes}
-    perceived: deque[tuple[Pose, ElevationMap]] = deque(maxlen=round(faults.delay / STEP_DT) + 1)
-    pending = deque([runtime.default_pos] * late_steps)
-    frames: list[tuple] = []
-    for step in range(round(seconds / STEP_DT)):
-        if step % round(MAP_PERIODS[map] / STEP_DT) == 0:
-            if map == "camera":
-                robot.camera.scan(data)
-            ground = robot.map(faults, map)
-        perceived.append((robot.pose(), ground))
-        vx, vy, yaw_rate = command(data.time) if callable(command) else command
-        targets = runtime.step(robot.readings(), *perceived[0], (vx, vy, robot.steering() if steer else yaw_rate))
-        frames.append(
-            (data.time, data.qpos.copy(), [*robot.velocity()[:2], data.qvel[5]], runtime.inputs, runtime.outputs)
-        )
-        pending.append(targets)
-        data.qvel[:2] += pushes.get(step, 0)
-        robot.advance(late_substeps, on_step)
-        data.ctrl[:] = pending.popleft()
-        robot.advance(SUBSTEPS - late_substeps, on_step)
-        if robot.fallen() or data.qpos[0] > goal or abs(data.qpos[:2]).max() > tile.extent / 2 - 0.5:
+    playback, frames = Playback(policy, tile, noise, delay, seed, faults, map, mjcf, conditions), []
+    body = playback.body
+    for _ in range(round(seconds / STEP_DT)):
+        vx, vy, yaw_rate = command(body.data.time) if callable(command) else command
+        frames.append(playback.step((vx, vy, body.steering() if steer else yaw_rate), on_step))
+        if body.fallen() or body.data.qpos[0] > goal or body.at_edge():
             break
-    time, qpos, velocity, given, returned = zip(*frames, strict=True)
-    fell, reached = robot.fallen(), bool(data.qpos[0] > goal)
-    return Walk(np.array(time), np.array(qpos), np.array(velocity), [*given], [*returned], fell, reached and not fell)
+    return Walk.of(frames, body, reached=bool(body.data.qpos[0] > goal))
