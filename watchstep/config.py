@@ -51,7 +51,7 @@ class RobotConfig(Settings):
 
     prefix = "robot."
     model: Model = "g1"  # or g1-locked-waist, g1-23, or your robot's YAML file: docs/robots.md
-    description: str = pydantic.Field("", repr=False)  # `train` fills this in
+    description: str = pydantic.Field(default="", repr=False)  # `train` fills this in
     body: Literal["lab", "full"] = "lab"  # lab: arms fused, only feet and shins collide
     driven: Literal["legs", "all"] = "legs"  # the other joints hold the default pose
     motors: Literal["lab", "paper"] = "lab"  # default pose, gains and action scale: see robot/g1.py

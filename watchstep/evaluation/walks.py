@@ -183,9 +183,9 @@ def is_export(source: object) -> bool:
     return path.suffix.lower() == ".onnx" or ((path / "policy.onnx").is_file() and not any(path.glob("model_*.pt")))
 
 
-def playable(source: str | Path | Run | OnnxPolicy | CallablePolicy) -> OnnxPolicy | CallablePolicy:
-    """What `walk` takes. A run is exported."""
-    if callable(source):
+def as_export(source: str | Path | Run | OnnxPolicy) -> OnnxPolicy:
+    """Open an exported policy, or export a run."""
+    if isinstance(source, OnnxPolicy):
         return source
     if not isinstance(source, str | Path | Run):
         raise InputError(f"Expected a run, an exported policy or a callable; got {type(source).__name__}.")
@@ -215,7 +215,7 @@ def evaluate_walks(
             courses.kind_and_size(name)
         elif name not in MARGINS:
             raise unknown("margin", name, MARGINS)
-    policy = playable(source)
+    policy = source if callable(source) else as_export(source)
     threads = thread_count(threads) if isinstance(policy, OnnxPolicy) else 1  # a callable keeps one walk's state
     pool = ThreadPoolExecutor(threads)
     try:

@@ -38,6 +38,6 @@ def raibert_footholds(
     wait = time_to_touchdown(phase, period)
     stance_time = (period or NOMINAL_PERIOD) * (1 - (SWING[1] - SWING[0]) / 2)
     turn, side = command[:, 2:] * wait, (1 - 2 * torch.arange(2, device=wait.device)) * hip[1]
-    hips = torch.stack(rotate(hip[0], side, turn.cos(), turn.sin()), dim=-1)
+    hips = torch.stack(rotate(torch.full_like(side, hip[0]), side, turn.cos(), turn.sin()), dim=-1)
     correction = FEEDBACK_GAIN * (velocity - command[:, :2])
     return hips + velocity[:, None] * (wait[..., None] + stance_time / 2) + correction[:, None]

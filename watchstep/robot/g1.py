@@ -10,6 +10,7 @@ import csv
 import math
 from dataclasses import astuple, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -18,7 +19,7 @@ from watchstep.robot.spec import Link, Motors, RobotSpec, lumped
 
 # The soles are capsules, since the edge of a stair would pass between spheres. But once a hard landing drives a
 # capsule's axis into a box, MuJoCo finds one contact for it, and the foot tips in. So spheres wait just above.
-SHAPES: dict[str, list[tuple[float, ...]]] = {  # radius, from, to
+SHAPES: dict[str, list[Any]] = {  # radius, from, to
     "ankle_roll": [(0.018, -0.046, y, -0.017, 0.12, y, -0.017) for y in (-0.02, 0.02)]
     + [(0.022, x, 0, -0.005, x, 0, -0.005) for x in (-0.04, 0.037, 0.114)],
     "knee": [(0.04, 0.008, 0, -0.01, 0.008, 0, -0.24)],
@@ -120,7 +121,7 @@ def _locked_waist() -> list[Link]:
 def _23_joints() -> list[Link]:
     """The torso turns on the waist's yaw joint, and each arm ends at the wrist's roll, in a rubber hand."""
     yaw, roll, torso = LINKS[13:16]
-    inertial = {"mass": torso.mass, "com": torso.com, "inertia": torso.inertia}
+    inertial: dict[str, Any] = {"mass": torso.mass, "com": torso.com, "inertia": torso.inertia}
     links = [*LINKS[:13], replace(yaw, name=torso.name, position=roll.position, shapes=torso.shapes, **inertial)]
     axes = Rotation.from_quat([0.494051, 0.504265, 0.48416, 0.516933], scalar_first=True).as_matrix()
     com, inertia = np.array([0.107947, 0.00163512, 0.00202245]), axes * [0.00200292, 0.0019426, 0.000195232] @ axes.T

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -16,7 +16,7 @@ from watchstep.settings import Settings, Within, parse_yaml
 ByJoint = dict[str, float]
 """Values by regular expressions over the joints' names."""
 Capsule = tuple[float, float, float, float, float, float, float]
-NONE = pydantic.Field(default_factory=dict)
+NONE: Any = pydantic.Field(default_factory=dict)
 
 
 class RobotFile(Settings):

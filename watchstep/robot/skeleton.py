@@ -24,7 +24,7 @@ class Skeleton:
         root = model.body_rootid[self.base]
         if model.body_weldid[self.base] != model.body_weldid[root]:
             raise InputError(f"base must be the top body, {model.body(root).name}; {file.base} hangs from a joint.")
-        self.bodies = np.flatnonzero(model.body_rootid == root)
+        self.bodies: list[int] = np.flatnonzero(model.body_rootid == root).tolist()
         self.ids = [j for j in range(model.njnt) if model.jnt_bodyid[j] in self.bodies[1:]]
         if len(self.ids) > MAX_JOINTS:
             raise InputError(f"mjcf has {len(self.ids)} joints; the limit is {MAX_JOINTS}.")

@@ -87,6 +87,8 @@ def _filled(tree: Any, take: Callable[[], Tensor]) -> Any:
     return tuple.__new__(type(tree), parts) if named is None else type(tree)(**dict(zip(named, parts, strict=True)))
 
 
-@functools.cache
-def _is_nested(kind: type) -> bool:
+def _nests(kind: type) -> bool:
     return issubclass(kind, tuple) or kind is dict or dataclasses.is_dataclass(kind)
+
+
+_is_nested: Callable[[type], bool] = functools.cache(_nests)

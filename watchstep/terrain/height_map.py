@@ -60,7 +60,10 @@ class HeightMap:
             unknown: whether a cell without a height is a `hole`, or takes the nearest height: `fill`. By default a
                 mesh's are holes, and those of the other files are filled in.
         """
-        path, given = Path(path).expanduser(), TerrainConfig(mesh_scale=mesh_scale, up=up, unknown=unknown)
+        path, given = (
+            Path(path).expanduser(),
+            TerrainConfig().override({"mesh_scale": mesh_scale, "up": up, "unknown": unknown}),
+        )
         is_mesh = path.suffix.lower() in meshes.SUFFIXES
         if is_mesh and (height_scale or not (given.mesh_scale and given.up)):
             raise InputError(

@@ -115,7 +115,10 @@ def command(policy: str | Path | OnnxPolicy) -> Explorer:
     """Move the command, and see where an exported policy expects its feet to land, a second after setting off."""
     policy, tile = policy if isinstance(policy, OnnxPolicy) else OnnxPolicy(policy), make_tile("flat", size=4)
     figure, ax = _figure(1)
-    sampler, quiet = PatchSampler(map_cells=(49, 33)), NoiseConfig(**dict.fromkeys(NoiseConfig.model_fields, 0))
+    sampler, quiet = (
+        PatchSampler(map_cells=(49, 33)),
+        NoiseConfig().override(dict.fromkeys(NoiseConfig.model_fields, 0)),
+    )
     dots = [ax.plot([], [], ".", color=colour, label=f"{side} patch")[0] for side, colour in FOOT_COLOURS.items()]
     guess = ax.plot([], [], "o", ms=9, color=PREDICTED, label="predicted footholds")[0]
     arrow = ax.arrow(0, 0, 0, 0, width=0.008, color="k", length_includes_head=True, label="commanded travel in 0.5 s")

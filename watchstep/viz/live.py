@@ -19,7 +19,7 @@ import viser
 
 from watchstep.config import STEP_DT, Difficulty
 from watchstep.deploy import OnnxPolicy
-from watchstep.evaluation.walks import is_export, playable
+from watchstep.evaluation.walks import as_export, is_export
 from watchstep.learning.runs import Run, load
 from watchstep.registry import TERRAINS
 from watchstep.settings import Within, convert
@@ -46,8 +46,8 @@ class Viewer:
         self.own = terrain if isinstance(terrain, HeightMap) else None
         name = TERRAINS.spelling(terrain) if isinstance(terrain, str) else OWN_TERRAIN
         observer = run.policy.observer if isinstance(run, Run) else None
-        self.policy, self.sampler = playable(run), observer.sampler if observer else None
-        self.patches = bool(observer.view.count) if observer else self.policy.meta["perception"] != "blind"  # type: ignore[union-attr]
+        self.policy, self.sampler = as_export(run), observer.sampler if observer else None
+        self.patches = bool(observer.view.count) if observer else self.policy.meta["perception"] != "blind"
         self.requests, self.closed = queue.SimpleQueue[Callable[[], None]](), threading.Event()
         if port in self._open:  # a notebook's cell, run again
             self._open.pop(port).close()
@@ -61,7 +61,7 @@ class Viewer:
         self.thread.start()
 
     def _add_controls(self, terrain: str, difficulty: float) -> None:
-        gui = self.server.gui
+        gui: Any = self.server.gui
         gui.configure_theme(show_share_button=False, show_logo=False, control_width="medium")  # sharing would go online
         self.status, self.sliders = gui.add_markdown(""), []
         for label, (limit, more, less) in SLIDERS.items():
@@ -70,16 +70,18 @@ class Viewer:
             for key, change in ((more, KEY_STEP), (less, -KEY_STEP)):
                 gui.add_command(f"{label} {change:+}", hotkey=key).on_trigger(
                     self._later(partial(_nudge, slider, change))
-                )  # type: ignore[arg-type]
-        self.terrain = gui.add_dropdown("terrain", [*([OWN_TERRAIN] if self.own else []), *TERRAINS], terrain)
+                )
+        self.terrain = gui.add_dropdown(
+            "terrain", [*([OWN_TERRAIN] if self.own else []), *TERRAINS], initial_value=terrain
+        )
         self.difficulty = gui.add_slider("difficulty", -1.0, 1.0, 0.05, difficulty)
         self.camera, self.paused = gui.add_checkbox("camera's map M", False), gui.add_checkbox("paused B", False)
         self.push_speed = gui.add_slider("push (m/s)", 0.0, 3.0, 0.1, 0.8)
         for label, key, action in (("Stand", "X", self.stand), ("Push", "P", self.push), ("Reset", "R", self.reset)):
             gui.add_button(f"{label} {key}").on_click(self._later(action))
-            gui.add_command(label, hotkey=key).on_trigger(self._later(action))  # type: ignore[arg-type]
+            gui.add_command(label, hotkey=key).on_trigger(self._later(action))
         for box, key in ((self.camera, "M"), (self.paused, "B")):
-            gui.add_command(box.label, hotkey=key).on_trigger(self._later(partial(_toggle, box)))  # type: ignore[arg-type]
+            gui.add_command(box.label, hotkey=key).on_trigger(self._later(partial(_toggle, box)))
 
     def _later(self, action: Callable[[], None]) -> Callable[[Any], None]:
         """A callback that leaves `action` to the simulation's thread."""
@@ -98,7 +100,7 @@ class Viewer:
         name, difficulty = self.chosen = self.terrain.value, self.difficulty.value
         tile = self.own.tile() if self.own and name == OWN_TERRAIN else make_tile(name, difficulty, size=TILE_SIZE)
         self.playback, self.fell_at = Playback(self.policy, tile, seed=time.time_ns()), math.inf
-        self.scene = LiveScene(self.server.scene, self.playback, self.sampler, self.patches)
+        self.scene = LiveScene(self.server.scene, self.playback, self.policy, self.sampler, self.patches)
         self.scene.update(self.playback.step((0, 0, 0)))
 
     def _run(self) -> None:
@@ -180,5 +182,6 @@ def play(
     """
     difficulty = convert("difficulty", difficulty, Difficulty)
     port = convert("port", port, Annotated[int, Within(1024, 65_000)])
-    source = playable(run) if is_export(run) else load(run)  # type: ignore[arg-type]
-    return Viewer(source, terrain, difficulty, port)  # type: ignore[arg-type]
+    return Viewer(
+        as_export(run) if isinstance(run, OnnxPolicy) or is_export(run) else load(run), terrain, difficulty, port
+    )

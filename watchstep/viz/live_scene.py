@@ -9,6 +9,7 @@ import trimesh
 from PIL.ImageColor import getrgb
 from scipy.spatial.transform import Rotation
 
+from watchstep.deploy import OnnxPolicy
 from watchstep.perception.sampler import PatchSampler
 from watchstep.sim.mujoco.playback import Playback
 from watchstep.terrain.surface import triangles
@@ -23,8 +24,11 @@ LIFT = np.array([0, 0, 0.015])
 class LiveScene:
     """The world moves under the camera, so the robot stays in view wherever the user has turned that."""
 
-    def __init__(self, scene: Any, playback: Playback, sampler: PatchSampler | None, patches: bool) -> None:
+    def __init__(
+        self, scene: Any, playback: Playback, policy: OnnxPolicy, sampler: PatchSampler | None, patches: bool
+    ) -> None:
         self.playback, self.sampler, self.patches, model = playback, sampler, patches, playback.body.model
+        self.map_x, self.map_y = policy.map_points()
         scene.reset()
         self.world, self.focus = scene.add_frame("/world", show_axes=False), playback.body.data.qpos[:3].copy()
         plain = {"cast_shadow": False, "receive_shadow": False}
@@ -54,7 +58,7 @@ class LiveScene:
         turns = Rotation.from_matrix(body.data.geom_xmat[self.geoms].reshape(-1, 3, 3)).as_quat(scalar_first=True)
         for shape, position, quat in zip(self.shapes, body.data.geom_xpos[self.geoms], turns, strict=True):
             shape.position, shape.wxyz = position, quat
-        x, y = in_world(*self.playback.runtime.policy.map_points(), qpos[None])[:, 0]  # type: ignore[union-attr]
+        x, y = in_world(self.map_x, self.map_y, qpos[None])[:, 0]
         cells = np.stack([x, y, inputs["heights"][0] + qpos[2]], axis=-1)
         points = {"map": cells[np.isfinite(cells[..., 2])]}
         if self.patches:

@@ -16,7 +16,7 @@ from watchstep.viz.style import DARK, LIGHT, OUTLINE, PALETTE
 
 
 def _centre_of_mass(robot: RobotSpec, pose: np.ndarray) -> np.ndarray:
-    return sum(link.mass * robot.in_base(link, link.com, pose) for link in robot.links) / robot.mass
+    return np.average([robot.in_base(x, x.com, pose) for x in robot.links], 0, [x.mass for x in robot.links])
 
 
 def robot_report(robot: RobotSpec) -> str:
