@@ -15,7 +15,7 @@ LAYERS = [
     "learning",
     "sim",
     "training evaluation graph exporting sweeps viz rehearsal",
-    "labs bench notebook cli __main__ __init__",
+    "labs bench notebook notebook_run cli __main__ __init__",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 

@@ -1,8 +1,7 @@
-"""What the notebooks share: checking their parameters, handing them out, and running them in batch."""
+"""The notebooks: handing them out, and running them in batch."""
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import signal
 import sys
@@ -13,31 +12,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from watchstep.errors import InputError, unknown
+from watchstep.errors import InputError
 from watchstep.files import bundled, guarded_outputs, is_users, write_atomically
+from watchstep.notebook_run import NotebookRun, check_parameters, results
 from watchstep.process import deferred_interrupt
-from watchstep.settings import convert
 
-INJECTED = "# Parameters\n"
-"""How the cell that papermill adds begins."""
+__all__ = ["NotebookRun", "check_parameters", "copy_notebooks", "demo", "execute", "results"]
 EXECUTED = b'"input_path"'
 """In the metadata of a notebook that papermill wrote."""
-
-
-def check_parameters(namespace: dict[str, Any], **types: Any) -> None:
-    """Convert and range-check a notebook's parameters in place, and refuse any other that papermill set.
-
-    papermill itself only warns about a misspelt name, and then runs with the default. A parameter left at None
-    is passed over.
-    """
-    for cell in namespace.get("In", []):
-        if cell.startswith(INJECTED):
-            for node in ast.walk(ast.parse(cell)):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in types:
-                    raise unknown("parameter", node.id, types)
-    for name, hint in types.items():
-        if namespace[name] is not None:
-            namespace[name] = convert(name, namespace[name], hint)
 
 
 def sources() -> list[Path]:

@@ -146,6 +146,11 @@ def changed_settings(before: Config, after: Config) -> dict[str, tuple[Any, Any]
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def holds_another(folder: Path, config: Config) -> bool:
+    """Whether the folder has a run with other settings."""
+    return bool(checkpoints(folder) and changed_settings(inspect(folder)[0].config, config))
+
+
 def checksum(tensors: Iterable[torch.Tensor]) -> str:
     """Eight hexadecimal digits that tell these values from others."""
     value = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -12,6 +13,7 @@ import seaborn as sns
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
+from watchstep.learning.metrics import read_metrics
 from watchstep.viz.style import PREDICTED
 
 PANELS = {"mean_reward": "reward (per s)", "episode_s": "episode length (s)", "terrain_level": "mean terrain level"}
@@ -36,14 +38,19 @@ def training_curves(metrics: pd.DataFrame) -> Figure:
 
 
 class LiveCurves:
-    """Pass as `on_iteration` to `train`: redraws `training_curves` in place, at most every `every_s` seconds."""
+    """Pass as `on_iteration` to `train`: redraws `training_curves` in place, at most every `every_s` seconds.
 
-    def __init__(self, every_s: float = 15.0) -> None:
-        self.rows: list[Mapping[str, float]] = []
+    Given the run's `folder`, the curves of a resumed run begin at its start.
+    """
+
+    def __init__(self, every_s: float = 15.0, folder: str | Path | None = None) -> None:
+        self.folder, self.rows = folder, list[Mapping[str, float]]()
         self.every_s, self.drawn_at = every_s, time.monotonic()
         self.handle = display({"text/plain": "The curves will appear here."}, raw=True, display_id=True)
 
     def __call__(self, row: Mapping[str, float]) -> None:
+        if self.folder and not self.rows and (before := int(row["iteration"]) - 1):
+            self.rows = read_metrics(Path(self.folder).expanduser(), before).to_dict("records")
         self.rows.append(row)
         if time.monotonic() - self.drawn_at >= self.every_s:
             self.show(pd.DataFrame(self.rows))

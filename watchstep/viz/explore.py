@@ -1,7 +1,8 @@
-"""Figures with sliders. The picture is an output of its own, so that it stays under papermill and on GitHub."""
+"""Figures with sliders. The picture is a widget, which a reloaded page finds again, and also a PNG, for GitHub."""
 
 from __future__ import annotations
 
+import base64
 import io
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import torch
-from IPython.display import Image, display
+from IPython.display import display
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
@@ -34,8 +35,10 @@ class Explorer:
     """Whenever one of the `controls` changes, `update` gets all their values, and the figure is shown anew."""
 
     def __init__(self, figure: Figure, update: Callable[..., None], *buttons: Any, **controls: Any) -> None:
-        self.figure, self.update, self.controls, self.handle = figure, update, controls, None
-        self.box = widgets.HBox([*controls.values(), *buttons], layout={"flex_flow": "row wrap"})
+        self.figure, self.update, self.controls, self.picture = figure, update, controls, widgets.Image(format="png")
+        row = widgets.HBox([*controls.values(), *buttons], layout={"flex_flow": "row wrap"})
+        hint = widgets.HTML("<small>If the picture does not follow, run this cell again.</small>")
+        self.box = widgets.VBox([row, self.picture, hint], layout={"max_width": "900px"})
         for control in controls.values():
             control.observe(lambda change: self.redraw(), "value")
         self.redraw()
@@ -44,17 +47,16 @@ class Explorer:
     def redraw(self) -> None:
         self.update(**{name: control.value for name, control in self.controls.items()})
         pixels(self.figure).save(content := io.BytesIO(), "PNG", compress_level=3)
-        self.png = content.getvalue()
-        if self.handle:
-            self.handle.update(Image(self.png))
+        self.png = self.picture.value = content.getvalue()
 
     def _ipython_display_(self) -> None:
-        display(self.box._repr_mimebundle_() | {"text/plain": "Run this cell in Jupyter for its sliders."}, raw=True)
-        self.handle = display(Image(self.png), display_id=True)
+        still = {"image/png": base64.b64encode(self.png).decode(), "text/plain": "Run this cell for its sliders."}
+        display(self.box._repr_mimebundle_() | still, raw=True)
 
 
 def _slider(label: str, value: float, low: float, high: float, step: float) -> Any:
     kind = widgets.IntSlider if isinstance(step, int) else widgets.FloatSlider
+    value = round(round(value / step) * step, 2) if kind is widgets.FloatSlider else value  # or the browser would
     return kind(value, min=low, max=high, step=step, description=label, style={"description_width": "initial"})
 
 
@@ -194,7 +196,8 @@ def playground(policy: str | Path | OnnxPolicy, terrain: str = "stairs_up", diff
         episode = walk(policy, shown["tile"], seconds=8.2, steer=True, goal=4)
         shown["verdict"] = f"{'fell after' if episode.fell else 'walked'} {episode.qpos[-1, 0]:.1f} m"
         view.load(Replay.of(episode, shown["tile"], every=10))
-        frame.value, play.playing = (0, True) if button else (len(view.replay.time) // 2, False)
+        frame.value = play.value = 0 if button else len(view.replay.time) // 2
+        play.playing = bool(button)
         explorer.redraw()
 
     button = widgets.Button(description="Walk")

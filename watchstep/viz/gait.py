@@ -35,15 +35,21 @@ def gait_diagram(data: FootholdData, robot: int, ax: Axes, seconds: float = 4.0)
 
 
 def footprints(data: FootholdData, robot: int, tile: Tile | None, ax: Axes) -> None:
-    """The base's path and each touchdown of the robot's first episode."""
+    """The base's path and each touchdown of the robot's first episode, with an arrow where it faced."""
     frames = (data.first[:, robot].cumsum(0) <= 1).numpy()
     path, touchdown = data.base_pos[frames, robot, :2].numpy(), data.touchdowns()[frames, robot]
     middle, half = (path.min(0) + path.max(0)) / 2, np.ptp(path, axis=0).max() / 2 + 0.6
     _ground(tile, ax, (middle[0] - half, middle[0] + half, middle[1] - half, middle[1] + half))
     ax.plot(*path.T, color="#D55E00", lw=1, label="base")
+    ax.plot(*path[0], "o", color="#D55E00", label="start")
     for foot, (side, colour) in enumerate(FOOT_COLOURS.items()):
         for count, frame in enumerate(touchdown[:, foot].nonzero()[:, 0].tolist()):
             _foot(ax, data, frame, robot, foot, color=colour, label=None if count else f"{side} foot")
+            facing = 0.06 * data.heading[frame, robot].numpy()
+            x, y = data.feet_pos[frame, robot, foot, :2].numpy() - facing
+            ax.arrow(
+                x, y, 2 * facing[0], 2 * facing[1], color="white", head_width=0.04, length_includes_head=True, lw=0.5
+            )
     ax.legend(frameon=True, fontsize=8)
 
 

@@ -45,9 +45,7 @@ class Viewer:
     def __init__(self, run: Run | OnnxPolicy, terrain: str | HeightMap, difficulty: float, port: int) -> None:
         self.own = terrain if isinstance(terrain, HeightMap) else None
         name = TERRAINS.spelling(terrain) if isinstance(terrain, str) else OWN_TERRAIN
-        observer = run.policy.observer if isinstance(run, Run) else None
-        self.policy, self.sampler = as_export(run), observer.sampler if observer else None
-        self.patches = bool(observer.view.count) if observer else self.policy.meta["perception"] != "blind"
+        self.policy, self.sampler = as_export(run), run.policy.observer.sampler if isinstance(run, Run) else None
         self.requests, self.closed = queue.SimpleQueue[Callable[[], None]](), threading.Event()
         if port in self._open:  # a notebook's cell, run again
             self._open.pop(port).close()
@@ -62,10 +60,10 @@ class Viewer:
 
     def _add_controls(self, terrain: str, difficulty: float) -> None:
         gui: Any = self.server.gui
-        gui.configure_theme(show_share_button=False, show_logo=False, control_width="medium")  # sharing would go online
+        gui.configure_theme(show_share_button=False, show_logo=False, control_width="large")  # sharing would go online
         self.status, self.sliders = gui.add_markdown(""), []
         for label, (limit, more, less) in SLIDERS.items():
-            slider = gui.add_slider(f"{label} {more} {less}", -limit, limit, 0.05, 0.0)
+            slider = gui.add_slider(f"{label} [{more}, {less}]", -limit, limit, 0.05, 0.0)
             self.sliders.append(slider)
             for key, change in ((more, KEY_STEP), (less, -KEY_STEP)):
                 gui.add_command(f"{label} {change:+}", hotkey=key).on_trigger(
@@ -75,10 +73,10 @@ class Viewer:
             "terrain", [*([OWN_TERRAIN] if self.own else []), *TERRAINS], initial_value=terrain
         )
         self.difficulty = gui.add_slider("difficulty", -1.0, 1.0, 0.05, difficulty)
-        self.camera, self.paused = gui.add_checkbox("camera's map M", False), gui.add_checkbox("paused B", False)
+        self.camera, self.paused = gui.add_checkbox("camera's map [M]", False), gui.add_checkbox("paused [B]", False)
         self.push_speed = gui.add_slider("push (m/s)", 0.0, 3.0, 0.1, 0.8)
         for label, key, action in (("Stand", "X", self.stand), ("Push", "P", self.push), ("Reset", "R", self.reset)):
-            gui.add_button(f"{label} {key}").on_click(self._later(action))
+            gui.add_button(f"{label} [{key}]").on_click(self._later(action))
             gui.add_command(label, hotkey=key).on_trigger(self._later(action))
         for box, key in ((self.camera, "M"), (self.paused, "B")):
             gui.add_command(box.label, hotkey=key).on_trigger(self._later(partial(_toggle, box)))
@@ -100,7 +98,7 @@ class Viewer:
         name, difficulty = self.chosen = self.terrain.value, self.difficulty.value
         tile = self.own.tile() if self.own and name == OWN_TERRAIN else make_tile(name, difficulty, size=TILE_SIZE)
         self.playback, self.fell_at = Playback(self.policy, tile, seed=time.time_ns()), math.inf
-        self.scene = LiveScene(self.server.scene, self.playback, self.policy, self.sampler, self.patches)
+        self.scene = LiveScene(self.server.scene, self.playback, self.policy, self.sampler)
         self.scene.update(self.playback.step((0, 0, 0)))
 
     def _run(self) -> None:

@@ -16,7 +16,7 @@ from watchstep.terrain.surface import triangles
 from watchstep.viz.replay import drawn_dark, in_world, place_patches
 from watchstep.viz.style import DARK, FOOT_COLOURS, LIGHT, PREDICTED
 
-TERRAIN, MAP = (185, 176, 154), (90, 90, 90)
+TERRAIN, MAP = (140, 128, 100), (60, 60, 60)
 LIFT = np.array([0, 0, 0.015])
 """Points are drawn this far over the terrain, or they would sink into it."""
 
@@ -24,10 +24,8 @@ LIFT = np.array([0, 0, 0.015])
 class LiveScene:
     """The world moves under the camera, so the robot stays in view wherever the user has turned that."""
 
-    def __init__(
-        self, scene: Any, playback: Playback, policy: OnnxPolicy, sampler: PatchSampler | None, patches: bool
-    ) -> None:
-        self.playback, self.sampler, self.patches, model = playback, sampler, patches, playback.body.model
+    def __init__(self, scene: Any, playback: Playback, policy: OnnxPolicy, sampler: PatchSampler | None) -> None:
+        self.playback, self.sampler, model = playback, sampler, playback.body.model
         self.map_x, self.map_y = policy.map_points()
         scene.reset()
         self.world, self.focus = scene.add_frame("/world", show_axes=False), playback.body.data.qpos[:3].copy()
@@ -61,7 +59,7 @@ class LiveScene:
         x, y = in_world(self.map_x, self.map_y, qpos[None])[:, 0]
         cells = np.stack([x, y, inputs["heights"][0] + qpos[2]], axis=-1)
         points = {"map": cells[np.isfinite(cells[..., 2])]}
-        if self.patches:
+        if not self.playback.blind:
             placed = place_patches(outputs[1][:, -2:], qpos[None], self.sampler, body.ground, body.tile.rim)[0][0]
             points |= dict(zip(FOOT_COLOURS, placed[:, :-1] + LIFT / 2, strict=False)) | {
                 "footholds": placed[:, -1] + LIFT

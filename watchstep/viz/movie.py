@@ -23,6 +23,7 @@ from watchstep.viz.scene import capsule_outlines
 from watchstep.viz.style import DARK, FOOT_COLOURS, LIGHT, OUTLINE, PREDICTED
 
 BEHIND, AHEAD = 1.2, 2.0
+WIDTH, HEIGHT, DPI = 900, 324, 90
 
 
 def pixels(figure: Figure) -> Image.Image:
@@ -35,7 +36,7 @@ class TopAndSide:
     """Two panels that follow the robot. The side one shows the ground under its path."""
 
     def __init__(self) -> None:
-        self.figure = Figure(figsize=(10, 3.6), dpi=90)
+        self.figure = Figure(figsize=(WIDTH / DPI, HEIGHT / DPI), dpi=DPI)
         self.figure.set_layout_engine("none")
         self.side, self.top = self.figure.subplots(
             1, 2, gridspec_kw={"left": 0.085, "right": 0.99, "bottom": 0.14, "top": 0.9}
@@ -99,9 +100,8 @@ def save_mp4(walk: Walk, tile: Tile, path: str | Path, sampler: PatchSampler | N
 
     content = io.BytesIO()
     with av.open(content, "w", format="mp4") as video:
-        stream = video.add_stream("h264", rate=round(0.5 / STEP_DT))
+        stream = video.add_stream("h264", rate=round(0.5 / STEP_DT), width=WIDTH, height=HEIGHT)
         for picture in _pictures(walk, tile, sampler, every=2):
-            stream.width, stream.height = picture.size
             video.mux(stream.encode(av.VideoFrame.from_image(picture)))
         video.mux(stream.encode())
     return write_output(Path(path).expanduser(), content.getvalue())

@@ -76,7 +76,8 @@ class Replay:
         heights = np.maximum(tile.raster(), max(tile.rim - HOLE_SHOWN, -100))
         ground = ElevationMap(heights, (-tile.extent / 2, -tile.extent / 2), RASTER)
         predicted = np.concatenate([outputs[1][:, -2:] for outputs in walk.outputs[::every]])
-        placed, over_hole = place_patches(predicted, qpos, sampler, ground, tile.rim)
+        patches = place_patches(predicted, qpos, sampler, ground, tile.rim)
+        placed, over_hole = (part[:, : 0 if walk.blind else None] for part in patches)
         return cls(
             walk.time[::every],
             qpos[:, :3],

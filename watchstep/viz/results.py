@@ -25,7 +25,8 @@ def score_table(table: pd.DataFrame) -> pd.DataFrame:
     for method, _, scores in variants(table):
         names = scores.score.str.split(".", n=1).str[-1].str.removeprefix("all_falls.")
         seeds, crashed = scores.seeds.max(), scores.crashed.max()
-        source = f"ours, {seeds} seed{'' if seeds == 1 else 's'}" + (f"; {crashed} crashed" if crashed else "")
+        source = f"ours, {seeds} seed{'' if seeds == 1 else 's'}" if seeds else "ours: not scored on this suite"
+        source += f"; {crashed} crashed" if crashed else ""
         cells = [_text(mean) + _text(half, " ± ") for mean, half in zip(scores["mean"], scores.interval, strict=True)]
         rows[method, source] = dict(zip(names, cells, strict=True))
         if scores.paper.notna().any():
@@ -67,4 +68,5 @@ def regression_line(step: pd.Series, error_cm: pd.Series, ax: Axes) -> None:
         slope, intercept = np.polyfit(step.astype(float), error_cm.astype(float), 1)
         ends = np.array([step.min(), step.max()])
         ax.plot(ends, intercept + slope * ends, "k--", lw=1, label=f"ours: {slope:.1f} cm a step")
-    ax.legend(loc="lower right", fontsize=8)
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(loc="lower right", fontsize=8)

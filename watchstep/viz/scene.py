@@ -36,7 +36,7 @@ def draw_scene(
         ax.scatter(u[~hole], v[~hole], s=9, color=colour, zorder=2, label=f"map cells read for the {side} foot")
         ax.scatter(u[hole], v[hole], s=7, facecolor="none", edgecolor=colour, lw=0.6, zorder=2)
     u, v = (replay.footholds[frame] @ SCREEN).T
-    ax.scatter(u, v, s=70, color=PREDICTED, zorder=2, label="predicted footholds")
+    ax.scatter(u, v, s=70, color=PREDICTED, zorder=2, label="predicted footholds" if len(u) else "no map is read")
     ax.set_aspect("equal")
     ax.autoscale_view()
     ax.set_axis_off()

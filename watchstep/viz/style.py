@@ -58,8 +58,8 @@ def method_palette(methods: Iterable[str]) -> dict[str, str]:
 
 
 def figure_folder(folder: str | Path | None = None) -> Path:
-    """Make `folder`. The default is `figures`; in a checkout, its own."""
-    path = Path(folder if folder is not None else "../figures" if Path("../watchstep/viz").is_dir() else "figures")
+    """Make `folder`. The default is `outputs/figures`."""
+    path = Path("outputs/figures" if folder is None else folder)
     path.mkdir(parents=True, exist_ok=True)
     return path
 

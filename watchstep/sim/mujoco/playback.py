@@ -86,13 +86,14 @@ class Walk:
     fell: bool
     reached: bool = False  # the goal, upright
     robot: RobotSpec = G1
+    blind: bool = False  # whether the policy reads no map, so that it has no patches to draw
 
     @classmethod
-    def of(cls, frames: Sequence[tuple], body: SimulatedRobot, reached: bool = False) -> Walk:
+    def of(cls, frames: Sequence[tuple], playback: Playback, reached: bool = False) -> Walk:
         """From what `Playback.step` returned."""
-        (time, qpos, velocity, given, returned), fell = zip(*frames, strict=True), body.fallen()
+        (time, qpos, velocity, given, returned), fell = zip(*frames, strict=True), playback.body.fallen()
         motion = np.array(time), np.array(qpos), np.array(velocity)
-        return cls(*motion, [*given], [*returned], fell, reached and not fell, body.robot)
+        return cls(*motion, [*given], [*returned], fell, reached and not fell, playback.body.robot, playback.blind)
 
 
 def robot_of_policy(policy: OnnxPolicy | CallablePolicy) -> RobotSpec:
@@ -122,6 +123,7 @@ class Playback:
             Runtime(policy) if isinstance(policy, str | Path | OnnxPolicy) else CallableRuntime(policy)
         )
         robot = robot_of_policy(runtime.policy)
+        self.blind = isinstance(runtime.policy, OnnxPolicy) and runtime.policy.meta.get("perception") == "blind"
         self.body = SimulatedRobot(tile, noise, seed, read_model(mjcf, robot) if mjcf else None, conditions, robot)
         self.body.set_joints(runtime.default_pos)
         self.body.command(runtime.default_pos, runtime.stiffness, runtime.damping)
@@ -190,4 +192,4 @@ def walk(
         frames.append(playback.step((vx, vy, body.steering() if steer else yaw_rate), on_step))
         if body.fallen() or body.data.qpos[0] > goal or body.at_edge():
             break
-    return Walk.of(frames, body, reached=bool(body.data.qpos[0] > goal))
+    return Walk.of(frames, playback, reached=bool(body.data.qpos[0] > goal))
