@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lab notebooks
+.PHONY: demo test test-slow lint lab notebooks
 
 demo: .venv/installed
 	$(BIN)/watchstep demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist worksteal -m "not realtime"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not realtime and not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not realtime"
 	$(BIN)/pytest -m realtime
 
 lint: .venv/installed
@@ -15,13 +18,19 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-lab: .venv/installed
-	$(BIN)/jupyter lab notebooks
+lab notebooks: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-# Runs every notebook in place, which redraws figures/.
+# Its terminals open beside the notebooks. They are no login shells, which would forget that PATH.
+lab: .venv/installed
+	cd notebooks && jupyter lab --ServerApp.terminado_settings="{'shell_command': ['$${SHELL:-sh}']}"
+
+# Runs every notebook in a new folder, and takes its outputs and figures. 03 is last, so that 04 and 05 show `pretrained`.
 notebooks: .venv/installed
-	rm -f figures/*
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/0*.ipynb notebooks/labs/*.ipynb
+	rm -rf build/notebooks && mkdir -p build/notebooks/labs
+	cd notebooks && for name in 0[124-7]*.ipynb labs/*.ipynb 03*.ipynb; do \
+		cp $$name ../build/notebooks/$$name && jupyter execute --inplace ../build/notebooks/$$name && \
+		cp ../build/notebooks/$$name $$name || exit; done
+	rm -f figures/* && cp build/notebooks/outputs/figures/* figures
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "watchstep needs Python 3.11 or later: make PYTHON=python3.12")'

@@ -1,70 +1,112 @@
+import functools
+import linecache
 import re
+import subprocess
+import sys
+import textwrap
 
+import matplotlib.pyplot as plt
 import nbformat
+import numpy as np
+import pandas as pd
 import pytest
+from lab_answers import PLAIN, RIGHT, WRONG
 
+import watchstep
 from watchstep.cli import main
-from watchstep.labs import NotYet, student_copy
+from watchstep.labs import NotYet, check, repeat, student_copy
+from watchstep.labs.handout import SOLUTION
 from watchstep.notebook import execute, lab_sources
 
 LABS = {source.name[3]: source for source in lab_sources()}
-SLIPS = [  # lab, exercise, a piece of the solution, what a student might write there, and a piece of the hint for it
-    ("1", "runs", "np.diff(np.r_[starts, len(signal)])", "np.r_[starts[1:], len(signal)]", "not where it ends"),
-    ("1", "steady", "((False, 4), (True, 3))", "((True, 3), (False, 4))", "order matters"),
-    ("1", "steady", "length < shortest", "length <= shortest", "not shorter than four"),
-    ("1", "steady", "signal.copy()", "signal", "on a copy"),
-    ("1", "next_touchdown", 'side="right"', 'side="left"', "already the one after"),
-    ("1", "next_touchdown", "landings, -1)", "landings, landings[-1])", "mask with -1"),
-    ("1", "next_touchdown", "steady(signal)", "signal", "use `steady`"),
-    ("1", "to_heading_frame", "np.sin(yaw)", "np.sin(-yaw)", "other way"),
-    ("2", "raibert", "velocity - command", "command - velocity", "Check the sign"),
-    ("2", "raibert", "stance / 2", "stance", "Only half"),
-    ("2", "raibert", "wait[:, None]", "wait", "its own wait"),
-    ("2", "huber", "abs(error) <=", "error <=", "negative error"),
-    ("2", "huber", " - delta / 2", "", "must meet"),
-    ("2", "best_constant", "loss(values", "np.square(values", "that you are given"),
-    ("2", "hold_out_episodes", ", replace=False", "", "without replacement"),
-    ("2", "hold_out_episodes", "return np.isin", "return rng.random(len(episode)) < share; np.isin", "both sides"),
-    ("3", "to_world", "np.sin(yaw)", "np.sin(-yaw)", "turned by -yaw"),
-    ("3", "cell_of", "np.rint", "np.floor", "take the nearest"),
-    ("3", "patch", ".clip(0, cells - 1)", ".clip(max=cells - 1)", "far side"),
-    ("3", "patch", "np.ix_(rows, columns)", "rows, columns", "diagonal"),
-    ("3", "encode", "clipped[ground]", "cells[ground]", "after clipping"),
-    ("3", "encode", " if ground.any() else 0.0", "", "mean of nothing"),
-    ("4", "blindfold", "nanmedian", "median", "spoils"),
-    ("4", "blindfold", "nanmedian", "nanmean", "drags a mean"),
-    ("4", "shift", "- cells", "+ cells", "nearer than they are"),
-    ("4", "shift", "return np.where", "return np.roll(heights, cells, 0); np.where", "far edge"),
-    ("4", "wilson", "z**2 / trials", "0", "claims certainty"),
-    ("4", "view", "[:, None, :2]", "[:, :2]", "another robot's"),
-    ("5", "lookup_error", "turn @", "turn.T @", "anticlockwise"),
-    ("5", "delay", "> self.steps", ">= self.steps", "one step, not two"),
-    ("5", "reorder", "names.index(name) for name in wanted", "wanted.index(name) for name in names", "inverse"),
-    ("5", "must_stop", "tilt <= 0.8", "not tilt > 0.8", "whether all is well"),
-    ("5", "must_stop", ".all()", ".any()", "One bad target"),
-]
 
 
-def hints(notebook):
-    """Run the set-up, the exercises and their checks, and return what each failing check says."""
-    namespace, said = {}, {}
-    for cell in notebook.cells:
-        if cell.cell_type == "code" and ("nbgrader" in cell.metadata or cell.metadata.get("tags") == ["setup"]):
-            try:
-                exec(cell.source, namespace)
-            except NotYet as failure:
-                said[cell.metadata.nbgrader.grade_id.removesuffix("_check")] = str(failure)
-    return said
+def grade_id(cell):
+    return cell.metadata.get("nbgrader", {}).get("grade_id", "")
+
+
+def code(lab, student=False):
+    notebook = nbformat.reads((student_copy(LABS[lab]) if student else LABS[lab].read_bytes()).decode(), 4)
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+LAB_OF = {grade_id(cell): lab for lab in LABS for cell in code(lab)}
+
+
+def run(cells, namespace=None):
+    """Run cells as a kernel would, and return its variables and what each failing cell says."""
+    namespace, said = namespace or {"__name__": "__main__"}, {}
+    for index, cell in enumerate(cells):
+        name = f"<cell {id(cell)}>"
+        linecache.cache[name] = (0, None, cell.source.splitlines(), name)
+        try:
+            exec(compile(cell.source, name, "exec"), namespace)
+        except NotYet as failure:
+            said[grade_id(cell).removesuffix("_check") or index] = str(failure)
+    plt.close("all")
+    return namespace, said
+
+
+def exercises(cells):
+    return [cell for cell in cells if grade_id(cell) or cell.metadata.get("tags") == ["setup"]]
+
+
+def answered(lab, variant):
+    cells = code(lab)
+    for cell in cells:
+        if grade_id(cell) in RIGHT:
+            body = RIGHT[grade_id(cell)][variant]
+            cell.source = SOLUTION.sub(lambda stub, body=body: textwrap.indent(body, stub[1]), cell.source)
+        cell.source = re.sub(r"^trials = \d+", "trials = 1", cell.source).replace("epochs=80", "epochs=1")
+    return cells
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+@pytest.mark.parametrize("lab", LABS)
+def test_a_right_answer_in_other_words_is_correct(lab, variant, capsys):
+    assert run(exercises(answered(lab, variant)))[1] == {}
+    assert capsys.readouterr().out == "Correct.\n" * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", [0, 1])
+@pytest.mark.parametrize("lab", LABS)
+def test_a_right_answer_in_other_words_gets_through_the_experiment(lab, variant, capsys, monkeypatch):
+    monkeypatch.setattr("watchstep.registry.METHODS.data", dict(watchstep.registry.METHODS))
+    assert run(answered(lab, variant))[1] == {}
+    if lab == "4":
+        assert ("write it with torch" if variant == 0 else "Run(ahead") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("exercise", "right", "wrong", "message"), WRONG)
+def test_a_wrong_answer_gets_a_hint_only_if_it_is_that_slip(exercise, right, wrong, message, capsys):
+    setup, *cells = exercises(code(LAB_OF[exercise]))
+    index = [grade_id(cell) for cell in cells].index(exercise)
+    assert right in cells[index].source
+    cells[index].source = cells[index].source.replace(right, wrong)
+    said = run([setup, *cells[:index:2], *cells[index : index + 2]])[1][exercise]
+    assert message in said and (message != PLAIN or "Hint" not in said)
+    assert len(said.splitlines()) < 30 and not capsys.readouterr().out
+
+
+def test_every_exercise_has_three_wrong_answers_above():
+    assert len(RIGHT) == 20 and all(sum(case[0] == name for case in WRONG) >= 3 for name in RIGHT)
+
+
+def test_a_wrong_earlier_exercise_is_named_and_not_the_one_that_uses_it():
+    cells = exercises(code("3"))
+    cells[3].source = cells[3].source.replace(".astype(int)", "")
+    assert run(cells)[1]["patch"].startswith("This cell needs `cell_of`. The values are right, but")
 
 
 @pytest.mark.parametrize("lab", LABS)
-def test_a_solution_runs_and_passes_its_checks(handout, lab):
-    done = nbformat.read(
-        execute(handout / "solutions" / LABS[lab].name, handout, {"trials": 1} if lab in "45" else {}), 4
-    )
-    outputs = [output for cell in done.cells for output in cell.get("outputs", [])]
-    assert sum(output.get("text", "").count("Correct.") for output in outputs) >= 8
-    assert any("image/png" in output.get("data", {}) for output in outputs) and LABS[lab].stat().st_size < 2e6
+def test_after_a_restart_every_cell_works_or_says_which_to_run(lab):
+    setup, *cells = code(lab)
+    for cell in cells:
+        alone = list(run([cell])[1].values())
+        if "globals()" in cell.source:
+            assert "first code cell" in alone[0] and "Run All Above" in alone[0]
+    assert "the cell of exercise 2 has not run" in str(run([setup, exercises(cells)[3]])[1])
 
 
 @pytest.mark.parametrize("lab", LABS)
@@ -74,21 +116,32 @@ def test_a_students_copy_holds_no_answer_and_every_check_gives_a_hint(lab):
     nbformat.validate(student)
     visible = "\n".join(cell.source for cell in student.cells)
     secrets = [block for cell in source.cells for block in re.findall(r"### BEGIN.*?\n(.*?)### END", cell.source, re.S)]
-    assert len(secrets) == 11 and "### BEGIN" not in text and '"output_type"' not in text
+    assert len(secrets) == 7 and "### BEGIN" not in text and '"output_type"' not in text
     assert not [line for block in secrets for line in block.splitlines() if len(line) > 30 and line in visible]
-    said = hints(student)
+    said = run(exercises(code(lab, student=True)))[1]
     assert len(said) == 4 and all("raise NotImplementedError" in hint and "Hint: " in hint for hint in said.values())
-    assert sum(cell.metadata.get("nbgrader", {}).get("points", 0) for cell in student.cells) in (15, 16)
+    for cell in filter(grade_id, student.cells):
+        assert (cell.metadata.deletable, cell.metadata.editable) == (False, not grade_id(cell).endswith("_check"))
+    assert LABS[lab].stat().st_size < 2e6
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("lab", "exercise", "right", "wrong", "hint"), SLIPS)
-def test_a_plausible_wrong_answer_is_caught_with_its_own_hint(lab, exercise, right, wrong, hint):
-    notebook = nbformat.read(LABS[lab], 4)
-    (cell,) = (cell for cell in notebook.cells if cell.metadata.get("nbgrader", {}).get("grade_id") == exercise)
-    assert right in cell.source
-    cell.source = cell.source.replace(right, wrong)
-    assert hint in hints(notebook)[exercise]
+def test_a_teachers_own_check_is_brief_and_hints_at_the_slip(capsys):
+    check(lambda: [1, 2], (1, 2), "Count.")
+    assert capsys.readouterr().out == "Correct.\n"
+    with pytest.raises(NotYet, match="Hint: From one"):
+        check(lambda: [0, 1], (1, 2), "Count.", ((0, 1), "From one."))
+    with pytest.raises(NotYet, match="Hint: Count") as failure:
+        check(lambda: list(np.zeros((500, 49))), np.ones((500, 49)), "Count.")
+    assert len(str(failure.value).splitlines()) < 15
+
+
+def test_an_interrupt_keeps_the_trials_so_far(capsys):
+    def trial(seed):
+        if seed == 2:
+            raise KeyboardInterrupt
+        return seed
+
+    assert repeat(trial, 30) == [0, 1] and "2 of 30 trials" in capsys.readouterr().out
 
 
 def test_solutions_are_handed_out_only_when_asked_for(tmp_path):
@@ -98,3 +151,90 @@ def test_solutions_are_handed_out_only_when_asked_for(tmp_path):
     assert [path.read_bytes() for path in sorted(tmp_path.glob("solutions/*"))] == [
         x.read_bytes() for x in LABS.values()
     ]
+
+
+@pytest.mark.slow
+def test_a_lab_runs_from_the_installed_wheel(handout):
+    assert execute(handout / "solutions" / LABS["3"].name, handout, {}).read_text("utf-8").count("Correct.") == 5
+
+
+@pytest.mark.slow
+def test_nbgrader_marks_a_right_a_half_right_and_an_untouched_submission(tmp_path):
+    """By the steps of docs/teaching.md. The half-right student has also deleted a check that they pass."""
+    assert main(["notebooks", str(tmp_path), "--solutions"]) == 0
+    name = LABS["3"].name
+    (tmp_path / "source/lab3").mkdir(parents=True)
+    (tmp_path / "solutions" / name).rename(tmp_path / "source/lab3" / name)
+    nbgrader = [sys.executable, "-m", "nbgrader"]
+    subprocess.run([*nbgrader, "generate_assignment", "lab3"], cwd=tmp_path, check=True)
+    for student, solved in {"right": list(RIGHT), "half": ["to_world", "encode"], "untouched": []}.items():
+        notebook = nbformat.read(tmp_path / "labs" / name, 4)
+        for cell in (cell for cell in notebook.cells if grade_id(cell) in solved):
+            cell.source = cell.source.replace(
+                "    raise NotImplementedError()", textwrap.indent(RIGHT[grade_id(cell)][0], "    ")
+            )
+        notebook.cells = [cell for cell in notebook.cells if (student, grade_id(cell)) != ("half", "encode_check")]
+        (folder := tmp_path / "submitted" / student / "lab3").mkdir(parents=True)
+        nbformat.write(notebook, folder / name)
+    subprocess.run([*nbgrader, "autograde", "lab3"], cwd=tmp_path, check=True)
+    subprocess.run([*nbgrader, "export"], cwd=tmp_path, check=True)
+    assert pd.read_csv(tmp_path / "grades.csv").set_index("student_id").score.to_dict() == {
+        "right": 10,
+        "half": 5,
+        "untouched": 0,
+    }
+
+
+@functools.cache
+def solved(lab):
+    namespace, said = run(code(lab))
+    assert not said
+    return namespace
+
+
+@pytest.mark.slow
+class TestTheModelAnswers:
+    def test_lab_1(self):
+        lab = solved("1")
+        ahead, when = lab["labels"][:, 0], lab["when"]
+        change, switches = np.diff(ahead), np.diff(when) != 0
+        assert np.nanmedian(change[~switches]) < 0 and np.nanmedian(change[switches]) > 0.2  # slides, and jumps
+        foot, frames = lab["foot"], np.flatnonzero(when >= 0)
+        stand_ins = [lab["to_heading_frame"](foot[frames + n], lab["base"][frames], lab["yaw"][frames]) for n in (0, 5)]
+        assert all(np.mean(each[:, 0]) < np.mean(ahead[frames]) - 0.05 for each in stand_ins)
+
+    def test_lab_2(self):
+        lab = solved("2")
+        rule, squared, huber, flattered = (each.mean() for each in lab["errors"].values())
+        guesses = [
+            lab["raibert"](lab["velocity"], lab["command"], lab["wait"], stance, k)
+            for stance in np.arange(-0.2, 0.8, 0.04)
+            for k in np.arange(-0.4, 0.2, 0.02)
+        ]
+        tuned = min(100 * np.linalg.norm(guess - lab["truth"], axis=1)[lab["by_episode"]].mean() for guess in guesses)
+        assert flattered < huber < tuned < rule and abs(squared - huber) < 1.5 < rule - huber
+        steps = np.array([0.28, 0.29, 0.3, 0.31, -0.38])
+        assert lab["best_constant"](steps, np.square) == pytest.approx(0.16, abs=1e-3)
+        assert lab["best_constant"](steps, lambda e: lab["huber"](e, 0.01)) == pytest.approx(0.29, abs=1e-3)
+
+    def test_lab_3(self):
+        lab, points = solved("3"), np.random.default_rng(0).uniform(-0.5, 0.5, (4000, 2))
+        off = lab["cell_of"](points) - np.floor((points - lab["ORIGIN"]) / 0.05)
+        assert set(off.flat) == {0, 1} and 5 * off.mean() == pytest.approx(2.5, abs=0.1)
+        assert lab["encode"](np.array([[0, np.nan]]))[1].tolist() == [[0, -1]]
+
+    def test_lab_4(self):
+        lab = solved("4")
+        wilson, made_it = lab["wilson"], lab["made_it"].sum()
+        assert wilson(6, 6)[0] > wilson(1, 6)[1] and wilson(6, 6)[0] < wilson(2, 6)[1]
+        assert wilson(45, 50)[0] < wilson(35, 50)[1] and wilson(63, 70)[0] > wilson(49, 70)[1]
+        assert made_it["spaced_stones", "blindfolded"] <= 1 and made_it[:, "as trained"].min() >= 5
+        assert lab["scores"]["your view"]["ood"] < lab["scores"]["foothold model"]["ood"]
+
+    def test_lab_5(self):
+        lab = solved("5")
+        assert lab["by_drift"][0] >= 80 > 50 > lab["by_drift"][-1] and lab["by_delay"][-1] < 50
+        upright = lab["upright_s"]
+        assert upright["arms exchanged"] == upright["right"] > 4.9 > upright["legs exchanged"]
+        pose = lab["Faulty"]().meta["default_joint_pos"]
+        assert lab["reorder"](pose, lab["JOINT_NAMES"], lab["mix_ups"]["legs exchanged"]).tolist() == pose

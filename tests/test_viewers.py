@@ -66,8 +66,9 @@ def test_every_control_of_every_explorer_changes_its_picture(walking, pretrained
             assert explorer.png != before, name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH, and WATCHSTEP_CHROMIUM is not set")
-def test_in_jupyterlab_a_slider_changes_the_figure_and_the_3d_view_draws(exported, tmp_path):
+def test_in_jupyterlab_a_slider_changes_the_figure_after_a_reload_too_and_the_3d_view_draws(exported, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     cells = [
@@ -101,7 +102,7 @@ def test_in_jupyterlab_a_slider_changes_the_figure_and_the_3d_view_draws(exporte
             page.get_by_role("menuitem", name="Run").click()
             page.get_by_text("Run All Cells", exact=True).click()
 
-            picture = page.locator(".jp-RenderedImage img")
+            picture = page.locator("img.widget-image")
             before = picture.get_attribute("src")
             page.locator(".noUi-handle").first.drag_to(page.get_by_text("forward (m/s)"))
             expect(picture).not_to_have_attribute("src", before, timeout=60_000)
@@ -111,6 +112,16 @@ def test_in_jupyterlab_a_slider_changes_the_figure_and_the_3d_view_draws(exporte
             early = Image.open(io.BytesIO(frame.locator("canvas").screenshot()))
             frame.locator("input").fill("60")
             late = Image.open(io.BytesIO(frame.locator("canvas").screenshot()))
+
+            page.get_by_title("Save and create checkpoint").click()
+            while "widget-view" not in (tmp_path / "look.ipynb").read_text(encoding="utf-8"):
+                page.wait_for_timeout(200)
+            page.reload()
+            before = picture.screenshot()
+            source = picture.get_attribute("src")
+            page.locator(".noUi-handle").nth(1).drag_to(page.get_by_text("left (m/s)"))
+            expect(picture).not_to_have_attribute("src", source, timeout=60_000)
+            assert picture.screenshot() != before
             page.screenshot(path=tmp_path / "page.png")
         assert early.tobytes() != late.tobytes()
         assert all(count(late, colour) > 50 for colour in (viz.PREDICTED, "#009E73", "#0072B2", "#c9ced6"))

@@ -35,12 +35,14 @@ def copy_notebooks(folder: str | Path, solutions: bool = False) -> list[Path]:
 
     Nothing is written if one of them is there already and was changed: that is somebody's work.
     """
-    from watchstep.labs import student_copy
+    from watchstep.labs import NBGRADER_CONFIG, student_copy
 
     folder = Path(folder).expanduser()
     files = {folder / source.name: source.read_bytes() for source in sources()}
     files |= {folder / "labs" / source.name: student_copy(source) for source in lab_sources()}
-    files |= {folder / "solutions" / source.name: source.read_bytes() for source in lab_sources() if solutions}
+    if solutions:
+        files |= {folder / "solutions" / source.name: source.read_bytes() for source in lab_sources()}
+        files[folder / "nbgrader_config.py"] = NBGRADER_CONFIG
     for path, content in files.items():
         if path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} exists and was changed. Move it, or choose another folder.")
