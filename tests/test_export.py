@@ -27,6 +27,7 @@ SHAPES = {"base_lin_vel": [1, 3], "base_ang_vel": [1, 3], "base_quat": [1, 4], "
 
 
 @pytest.mark.parametrize("name", list(METHODS))
+@pytest.mark.slow
 def test_every_method_trains_resumes_exports_and_evaluates(name, tmp_path, monkeypatch):
     size = {"robots": 4, "rollout_steps": 10} if name == "ame2" else {"rollout_steps": 48 if "fpm" in name else 4}
     config = TINY.override({"perception": name, "terrain.kinds": "boxes", "ppo": size, "fpm.refit_every": 2})
@@ -155,6 +156,7 @@ def test_no_changed_byte_gets_past_the_checksum(exported, tmp_path):
     assert Runtime(path).step_dt == 0.02
 
 
+@pytest.mark.slow
 def test_exporting_again_keeps_and_names_whatever_is_not_ours_to_replace(
     pretrained, exported, tmp_path, caplog, monkeypatch
 ):

@@ -57,6 +57,7 @@ def train(folder="run", config=TINY, **options):
 
 
 @pytest.mark.parametrize("title", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_of_the_docs(title, monkeypatch):
     assert len(RECIPES) == 8 and len(RECIPES[title].splitlines()) <= 25
     monkeypatch.setattr("watchstep.evaluation.suites.LOCOMOTION_S", 0.2)
@@ -67,6 +68,7 @@ def test_a_recipe_of_the_docs(title, monkeypatch):
     assert list(Path("outputs").iterdir())
 
 
+@pytest.mark.slow
 def test_a_module_from_the_command_line_in_new_processes_and_in_a_sweep():
     def watchstep_command(line):
         return subprocess.run([sys.executable, "-P", "-m", "watchstep", *line.split()], capture_output=True, text=True)
@@ -108,6 +110,7 @@ def test_a_run_never_resumes_without_its_term_or_with_a_replaced_one():
         train("replaced", resume=True)
 
 
+@pytest.mark.slow
 def test_a_history_is_the_last_steps_in_the_mirror_and_resumes_and_exports(tmp_path):
     @watchstep.observation_term(scale=2, history=3)
     def sideways(sensors):
@@ -257,6 +260,7 @@ def test_init_starts_from_the_networks_levels_and_settings_of_a_run(pretrained):
     assert not Path("wider").exists()
 
 
+@pytest.mark.slow
 def test_init_fits_a_model_of_another_kind_at_once_and_resumes_exactly():
     class Soft(FootholdModel):
         def forward(self, inputs):

@@ -36,6 +36,7 @@ def test_agrees_with_unitrees_file(outside, name):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_pretrained_walks_it_through_the_driver_which_refuses_any_other(exported, tmp_path, name):
     (_, missing, mode_machine), small = VARIANTS[name], {"terrain.kinds": "flat", "ppo.robots": 64, "threads": 1}
     run = watchstep.train(tmp_path / "run", init="pretrained", steps=1, progress=False, robot={"model": name}, **small)

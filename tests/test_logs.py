@@ -8,10 +8,11 @@ from scipy.spatial.transform import Rotation
 from watchstep import FootholdData, InputError, make_tile
 from watchstep.config import RobotConfig
 from watchstep.perception import log_columns
-from watchstep.perception.logs import COLUMNS
 from watchstep.robot import G1
 from watchstep.robot.mjcf import build_model
 from watchstep.sim.mujoco.playback import walk
+
+COLUMNS = log_columns.names_by_group(G1)
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,9 @@ from watchstep.terrain import catalog, shapes
 from watchstep.training import start_runner
 
 
-def test_only_the_cells_of_two_patches_can_change_the_exported_targets(tiny_run, tmp_path):
-    policy, rng = OnnxPolicy(watchstep.export(tiny_run, tmp_path)), np.random.default_rng(0)
-    inputs = {name: values.numpy() for name, values in standing_inputs(tiny_run.policy).items()}
+def test_only_the_cells_of_two_patches_can_change_the_exported_targets(pretrained, exported):
+    policy, rng = OnnxPolicy(exported), np.random.default_rng(0)
+    inputs = {name: values.numpy() for name, values in standing_inputs(pretrained.policy).items()}
     inputs["command"][0, 0], inputs["base_lin_vel"][0, 0], inputs["state"][0, 0] = 0.7, 0.7, 8
     inputs["heights"] += rng.uniform(-0.05, 0.05, inputs["heights"].shape)
     targets, footholds, _ = policy(inputs)
@@ -53,7 +53,7 @@ def test_a_method_without_footholds_gets_its_hints_from_a_model_that_is_refitted
 def test_the_hints_head_learns_and_is_no_part_of_the_action():
     with start_runner(TINY) as runner:
         losses = [runner.iterate()["loss/auxiliary"] for _ in range(3)]
-        actor, observed = runner.policy.actor, runner.env.get_observations()["policy"]
+        actor, observed = runner.policy.actor, runner.env.get_observations()["policy"].clone()
         before, actor.hint_head = actor.mean(observed), None
         assert losses[2] < 0.9 * losses[0] and torch.equal(actor.mean(observed), before)
 

@@ -28,7 +28,8 @@ def test_a_run_is_the_same_bit_for_bit_through_refits_and_annealing(config, tmp_
 
 def test_a_recording_does_not_keep_the_terrain_in_memory():
     with start_runner(TINY) as runner:
-        runner.iterate()
+        for _ in range(4):  # a phase is recorded after some calls, and resets are rare
+            runner.iterate()
         graphs = [phase.graph.graph for phase in runner.env.phases.values() if phase.graph]
     constants = [node.output().toIValue() for graph in graphs for node in graph.findAllNodes("prim::Constant")]
     assert len(graphs) >= 4 and max(x.numel() for x in constants if torch.is_tensor(x)) < 20_000

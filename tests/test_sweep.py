@@ -17,6 +17,7 @@ from watchstep.perception.views import METHODS, Blind
 from watchstep.tables import read_table, write_table
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_same_table_and_then_does_nothing(tmp_path, tiny_run):
     (tmp_path / "tiny.yaml").write_text(TINY.to_yaml())
     command = [sys.executable, "-m", "watchstep", "sweep", "--out", tmp_path / "killed",
@@ -41,6 +42,7 @@ def test_a_killed_sweep_ends_with_the_same_table_and_then_does_nothing(tmp_path,
     assert touched == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_crashed_seed_is_shown_and_a_method_from_a_notebook_reaches_the_workers(tmp_path, monkeypatch):
     class Fragile(Blind):
         def centres(self, body):
@@ -56,6 +58,7 @@ def test_a_crashed_seed_is_shown_and_a_method_from_a_notebook_reaches_the_worker
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Slurm's commands are mocked with shell scripts")
+@pytest.mark.slow
 def test_slurm_gets_one_array_with_the_options(tmp_path, monkeypatch):
     array = 'SLURM_JOB_ID=7$i SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$i SLURM_NTASKS=1 bash "$1"'
     scripts = {
@@ -77,6 +80,7 @@ def test_slurm_gets_one_array_with_the_options(tmp_path, monkeypatch):
         watchstep.sweep(tmp_path / "out", ["hm"], [0], TINY, slurm={"partishun": "short"}, **options)
 
 
+@pytest.mark.slow
 def test_adding_a_seed_keeps_the_earlier_ones_in_the_tables(tmp_path, tiny_run):
     shutil.copytree(tiny_run.folder, tmp_path / "fpm_seed0")
     added = watchstep.sweep(tmp_path, ["fpm"], [1], TINY, suite_names=[], steps=1, progress=False)
@@ -111,6 +115,7 @@ def test_catching_up_is_timed_between_the_two_points_around_the_rivals_final_sco
     np.testing.assert_allclose(table, [[2.5, 75, 4.8, 700 / 75], [2, 100, 6, 7], [np.nan] * 4])
 
 
+@pytest.mark.slow
 def test_scoring_on_the_way_leaves_the_run_as_it_would_have_been(tmp_path, tiny_run):
     half = TINY.steps // 2
     watchstep.sweep(tmp_path, ["fpm"], [0], TINY, suite_names=[], score_every=half, progress=False)

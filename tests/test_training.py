@@ -91,6 +91,7 @@ def test_the_paper_preset_resumes_exactly_too(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_under_other_hash_seeds_it_ends_the_same(tmp_path, tiny_run):
     (tmp_path / "tiny.yaml").write_text(TINY.override({"checkpoint_every_s": 0.1}).to_yaml())
     folder = tmp_path / "run"
@@ -173,6 +174,7 @@ def test_a_signal_in_the_middle_of_a_refit_lets_it_finish(tmp_path, tiny_run, mo
     assert_same_run(tmp_path, tiny_run.folder)
 
 
+@pytest.mark.slow
 def test_two_processes_end_a_refit_with_the_same_weights_and_can_resume(tmp_path):
     script = """
 import os, pathlib, sys, torch, watchstep

@@ -64,7 +64,7 @@ def test_the_camera_leaves_a_shadow_behind_a_drop_and_does_not_see_into_a_gap():
 def test_the_cameras_map_is_that_of_single_rays(name):
     robot, _, _ = looked(watchstep.make_tile(name, size=6))
     torso, expected, geom = robot.data.body("torso_link"), np.full((200, 200), np.nan), np.zeros(1, np.int32)
-    origin = torso.xpos + camera.MOUNT
+    origin = np.add(torso.xpos, [0.058, 0.018, 0.43])
     for ray in camera.RAYS:
         distance = mujoco.mj_ray(robot.model, robot.data, origin, ray, None, 1, torso.id, geom)
         if 0 <= distance <= 3 and robot.model.geom_bodyid[geom[0]] == 0:

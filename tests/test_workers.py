@@ -93,6 +93,7 @@ def test_a_failure_in_another_worker_is_named_and_the_checkpoint_is_intact(tmp_p
 
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+@pytest.mark.slow
 def test_no_worker_outlives_the_command(tmp_path, how):
     (tmp_path / "run.yaml").write_text(SHARED.override({"steps": 1e9}).to_yaml())
     command = [sys.executable, "-m", "watchstep", "train", "--out", "run", "--config", "run.yaml"]

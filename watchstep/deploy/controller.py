@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from watchstep.deploy.kinematics import G1_MOTORS, JOINT_NAMES, LOWER, UPPER
-from watchstep.deploy.map_checks import check_path
 from watchstep.deploy.maps import ElevationMap
 from watchstep.deploy.perception import Perception, check_fresh
 from watchstep.deploy.runtime import Fault, Pose, Readings, Runtime
@@ -204,8 +203,7 @@ class Controller:
         if not self.stopped:
             try:
                 self._check_hardware(now)
-                self.perception.check(now)
-                check_path(ground, pose, self.sticks)
+                self.perception.check(now, self.sticks)
             except Fault as fault:
                 self.stopped = str(fault)
                 log.warning(f"Stopped: {fault} It keeps its balance; press R2+A to walk on.")

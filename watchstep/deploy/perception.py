@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from watchstep.deploy import map_checks
 from watchstep.deploy.leg_odometry import LOADED, LegOdometry
 from watchstep.deploy.localization import Localizer
@@ -15,7 +17,7 @@ from watchstep.deploy.map_checks import NEARBY, BlindSpot
 from watchstep.deploy.maps import ElevationMap
 from watchstep.deploy.runtime import Fault, Pose
 
-ODOMETRY_TIMEOUT, MAP_TIMEOUT = 1.0, 1.2
+ODOMETRY_TIMEOUT, MAP_TIMEOUT, LATE_S = 1.0, 1.2, 0.5
 HEIGHT_LAG_S = 0.3
 
 
@@ -101,14 +103,20 @@ class Perception:
         askew = Fault("The odometry and the IMU disagree about which way is down. Give --odometry-frame.")
         raise faults[0] if faults else askew
 
-    def check(self, now: float) -> None:
-        """Raise `Fault` if the robot should not walk on."""
+    def check(self, now: float, command: np.ndarray) -> None:
+        """Raise `Fault` if the robot should not walk on with this command."""
         if self.localizer.jumps:
             raise Fault("The odometry has jumped: it no longer agrees with the legs.")
         check_fresh("odometry", now - self.odometry_at, ODOMETRY_TIMEOUT)
         if self.map_fault and now - self.sound_map_at > MAP_TIMEOUT:
             raise Fault(self.map_fault)
         check_fresh("map", now - self.sound_map_at, MAP_TIMEOUT)
+        try:
+            map_checks.check_path(self.policy_map, self.pose(), command)
+        except Fault as fault:  # a camera's map ends so soon that the robot may get there before a time-out
+            ages = {"odometry": now - self.odometry_at, "map": now - self.sound_map_at}
+            late = [f"No {name} for {age:.1f} s." for name, age in ages.items() if age > LATE_S]
+            raise Fault(" ".join([str(fault), *late])) from None
 
     def correct_height(self, dt: float) -> None:
         """Odometry drifts in height, but a foot that bears weight is on the ground."""

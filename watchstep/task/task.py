@@ -85,7 +85,8 @@ class Task(Buffers):
         terrain.tiles.to(device)
         self.annealing, self.max_steps = torch.zeros(()), round(config.episode.length_s / STEP_DT)
         self.exploded = self.nobody = torch.zeros(count, dtype=torch.bool, device=device)
-        self.start_height = 0.005 - float(self.legs(self.actions.default_pos[None])[:, :, 0, 2].min())
+        pose = torch.tensor(robot.motors[config.robot.motors].default_pos).float()
+        self.start_height = 0.005 - float(sole_points(robot)(pose[None])[:, :, 0, 2].min())
         along = torch.linspace(-0.09, 0.18, 7) * robot.size + robot.stance[0]
         across = torch.tensor([0.07, 0.12, 0.17]) * robot.size + (robot.stance[1] - 0.1 * robot.size)
         self.stance = torch.cartesian_prod(along, torch.cat([-across, across])).T.to(device)  # under the feet
