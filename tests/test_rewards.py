@@ -68,6 +68,7 @@ CASES = [
     ("torque", {**bent(left_knee=-0.1, left_ankle_roll=-2), "joint_vel": joints(left_knee=1)}, 11**2 + 35**2),
     ("power", {**bent(left_knee=-0.1), "joint_vel": joints(left_knee=1, right_knee=-2)}, 11 * 1 + 8 * 2),
     ("action_acc", {"action_acc": [0.5] * 12}, 3),
+    ("past_stop", {"target_excess": joints(left_ankle_roll=0.2, right_knee=-0.1)}, 0.3),
     ("near_stop", {"joint_targets": joints(left_ankle_roll=0.2218, left_knee=1, right_knee=-0.087267)}, 0.6 + 1),
     ("landing", {"feet_vel_w": [[9, 9, -0.5], [0, 0, -9]], "sole_clearance": [[0.02] + [1] * 4, [0.04] * 5]}, 0.25),
     ("landing", {"feet_vel_w": [[0, 0, 1]] * 2, "sole_clearance": [[0] * 5] * 2}, 0),

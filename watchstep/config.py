@@ -140,6 +140,7 @@ class RewardConfig(Settings):
     arm_deviation: Weight = 0.0
     action_rate: Weight = -0.02
     near_stop: Weight = -0.3
+    past_stop: Weight = 0.0
     action_acc: Weight = -0.15
     power: Weight = -0.004
     landing: Weight = -3.0

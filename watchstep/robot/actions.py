@@ -64,7 +64,13 @@ class ActionTerm(nn.Module):
 
     def joint_targets(self, action: Tensor, tick: Tensor) -> Tensor:
         """Absolute targets [N, joints] within the joints' limits, for the step that ends at `tick`."""
+        return self.limited(self.unlimited_targets(action, tick))
+
+    def limited(self, targets: Tensor) -> Tensor:
+        return torch.minimum(torch.maximum(targets, self.limits[0]), self.limits[1])
+
+    def unlimited_targets(self, action: Tensor, tick: Tensor) -> Tensor:
         offsets = action @ self.action_matrix
         if self.clock.period:  # one step early, since the motors lag
             offsets = offsets + (math.pi * self.clock.swing(tick + 1)).sin() @ self.lift_pose
-        return torch.minimum(torch.maximum(self.default_pos + offsets, self.limits[0]), self.limits[1])
+        return self.default_pos + offsets

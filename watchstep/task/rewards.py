@@ -218,6 +218,12 @@ def near_stop(env: EnvState) -> Tensor:
 
 
 @reward_term
+def past_stop(env: EnvState) -> Tensor:
+    """Radians by which the action asks for targets beyond the stops. Out there, `near_stop` shows no way back."""
+    return env.target_excess.abs().sum(1)
+
+
+@reward_term
 def pace(env: EnvState) -> Tensor:
     """The square of the action that hurries or slows the gait clock."""
     return env.pace_action.square()

@@ -49,6 +49,7 @@ class EnvState(Sensors):
     base_height: Tensor  # [N], over the lower sole
     default_joint_pos: Tensor  # [joints]
     joint_targets: Tensor  # [N, joints]
+    target_excess: Tensor  # [N, joints], what the joints' limits cut off them
     joint_acc: Tensor  # [N, joints], over the last control step
     previous_action: Tensor  # [N, driven joints], the one before `last_action`
     action_acc: Tensor  # [N, driven joints], the second difference of the last three actions

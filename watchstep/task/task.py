@@ -53,6 +53,7 @@ class Task(Buffers):
     action_acc: Tensor
     pace_action: Tensor
     joint_targets: Tensor
+    target_excess: Tensor
     joint_acc: Tensor
     feet_vel_w: Tensor
     observer: Observer
@@ -80,7 +81,7 @@ class Task(Buffers):
         self.add(count, device, action=[self.actions.joints], previous_action=[self.actions.joints])
         self.add(count, device, tick=[], episode_steps=[])
         self.add(count, device, False, action_acc=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
-        self.add(count, device, False, joint_targets=[robot.joints], joint_acc=[robot.joints])
+        self.add(count, device, False, **dict.fromkeys(["joint_targets", "target_excess", "joint_acc"], (robot.joints,)))
         self.to(device)
         terrain.tiles.to(device)
         self.annealing, self.max_steps = torch.zeros(()), round(config.episode.length_s / STEP_DT)
@@ -144,7 +145,9 @@ class Task(Buffers):
         self.previous_action, self.action = self.action, action
         self.pace_action = actions.pace_action(output)
         self.tick = actions.clock.advance(self.tick, self.commands.value, self.pace_action, self.env.base_lin_vel_b)
-        self.joint_targets = actions.joint_targets(self.action, self.tick)
+        wanted = actions.unlimited_targets(self.action, self.tick)
+        self.joint_targets = actions.limited(wanted)
+        self.target_excess = wanted - self.joint_targets
         return self.joint_targets
 
     def push(self) -> Tensor:
@@ -246,6 +249,7 @@ class Task(Buffers):
             swing_phase=self._swing_phase(),
             default_joint_pos=self.actions.default_pos,
             joint_targets=self.joint_targets,
+            target_excess=self.target_excess,
             joint_acc=self.joint_acc,
             feet_vel_w=self.feet_vel_w,
             target_velocity_h=self.tracking.target,
