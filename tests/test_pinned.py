@@ -29,7 +29,9 @@ with np.load(HERE / "pinned/trajectory.npz") as file:
 
 def policy_of(name):
     if name in STORED:
-        return watchstep.load(name if name == "pretrained" else HERE / "stored" / name / "run").policy
+        return watchstep.load(
+            HERE / "pinned/pretrained.pt" if name == "pretrained" else HERE / "stored" / name / "run"
+        ).policy
     preset, method = name.split("-")
     config = watchstep.Config.from_preset(preset).override({"perception": method})
     return Policy(

@@ -234,8 +234,8 @@ def test_training_anneals_between_a_fifth_of_the_way_and_the_end():
             schedule.append(
                 [runner.ppo.desired_kl, runner.ppo.entropy_coef, runner.ppo.gamma, 4 * runner.task.annealing]
             )
-    half_way = [0.03 / 10**0.5, 0.003, 1 - 0.02 / 2**0.5, 2]
-    np.testing.assert_allclose(schedule, [[0.03, 0.006, 0.98, 0], half_way, [0.003, 0, 0.99, 4]])
+    half_way = [0.03 / 10**0.5, 0.0025, 1 - 0.02 / 2**0.5, 2]
+    np.testing.assert_allclose(schedule, [[0.03, 0.005, 0.98, 0], half_way, [0.003, 0, 0.99, 4]])
 
 
 def poison_reward(runner, monkeypatch):

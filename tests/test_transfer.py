@@ -92,7 +92,7 @@ def test_crosses_flat_ground_at_2_ms_with_noise_and_10_ms_of_delay(outside, requ
     ("ground", "needed"),
     [
         ("stairs up", 8), ("stairs down", 8), ("stones", 8), ("30 cm gap", 7), ("55 cm gap", 7),
-        pytest.param("60 cm drop", 7, marks=pytest.mark.xfail(strict=True, reason="the paper's robot does it")),
+        ("60 cm drop", 7),
     ],
 )  # fmt: skip
 def test_the_pretrained_policy_crosses_hard_ground_there_too(outside, request, ground, needed):

@@ -16,7 +16,6 @@ PAPER: dict[str, Any] = {
         "pace": 0.0,
         "catch_speed": 0.0,
         "hold_course": 0.0,
-        "smoothing": 0.0,
         "ankle_torque": 50.0,
     },
     "terrain": {"kinds": ("train",), "warmup_levels": 0, "promote_distance": 4.0, "promote_after_fall": True},

@@ -99,7 +99,7 @@ def _to_version_4(content: Checkpoint) -> None:
 def _to_version_5(content: Checkpoint) -> None:
     settings: dict[str, dict[str, Any]] = {
         "robot": {"model": "g1", "smoothing": 0.0, "ankle_torque": 50.0},
-        "rewards": dict.fromkeys(["action_acc", "near_stop", "power", "landing", "high_step"], 0.0),
+        "rewards": dict.fromkeys(["action_acc", "near_stop", "past_stop", "power", "landing", "high_step"], 0.0),
         "noise": {"camera": False},
         "observation": {"hints": False},
         "ppo": {"hint_loss": 0.0, "smoothness": 0.0},

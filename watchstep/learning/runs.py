@@ -204,7 +204,8 @@ class Run(RunInfo):
     def publish(self, folder: str | Path) -> Path:
         """Write a small copy that loads, evaluates, exports and fine-tunes like the run, but cannot be resumed."""
         folder, content = Path(folder).expanduser(), read_checkpoint(self.checkpoint)
-        files = {folder / "config.yaml": self.config.to_yaml().encode()}
+        content["config"]["init"] = ""  # a folder that whoever gets the copy does not have
+        files = {folder / "config.yaml": Config(**content["config"]).to_yaml().encode()}
         with contextlib.suppress(InputError):  # a run that has lost its metrics is published without them
             files[folder / "metrics.csv"] = self.metrics.to_csv(index=False, float_format="%.4g").encode()
         policy = {key: content[key] for key in (*POLICY_KEYS, *FOR_FINE_TUNING) if key in content}

@@ -81,7 +81,9 @@ class Task(Buffers):
         self.add(count, device, action=[self.actions.joints], previous_action=[self.actions.joints])
         self.add(count, device, tick=[], episode_steps=[])
         self.add(count, device, False, action_acc=[self.actions.joints], pace_action=[], feet_vel_w=[2, 3])
-        self.add(count, device, False, **dict.fromkeys(["joint_targets", "target_excess", "joint_acc"], (robot.joints,)))
+        self.add(
+            count, device, False, **dict.fromkeys(["joint_targets", "target_excess", "joint_acc"], (robot.joints,))
+        )
         self.to(device)
         terrain.tiles.to(device)
         self.annealing, self.max_steps = torch.zeros(()), round(config.episode.length_s / STEP_DT)
