@@ -49,10 +49,10 @@ CASES = [
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [False, True]}, 1),
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [True, True]}, 0),
     ("gait", {"swing_phase": [0.5, 0], "foot_contact": [True, False]}, -1),
-    ("clearance", {**WALK, **soles(0, 0.025), "swing_phase": [0.5, 0]}, 0.5),
-    ("clearance", {**WALK, **soles(0.15, 0.06), "swing_phase": [0, 1 / 6]}, 0.2 * 0.5),  # the kerb is just ahead
+    ("clearance", {**WALK, **soles(0, 0.035), "swing_phase": [0.5, 0]}, 0.5),
+    ("clearance", {**WALK, **soles(0.15, 0.064), "swing_phase": [0, 1 / 6]}, 0.2 * 0.5),  # the kerb is just ahead
     ("clearance", {**WALK, **soles(0.15, 0.084), "swing_phase": [5 / 6, 0]}, 0.5),  # late, only what is under it counts
-    ("clearance", {**WALK, **soles(0.15, 0.025), "swing_phase": [0.5, 0]}, -0.5),
+    ("clearance", {**WALK, **soles(0.15, 0.015), "swing_phase": [0.5, 0]}, -0.5),
     ("tilt", {"gravity_b": [0.36, 0.48, -0.8]}, 0.36),
     ("roll_pitch_rate", {"base_ang_vel_b": [1, -2, 9]}, 5),
     ("vertical_velocity", {"base_lin_vel_b": [9, 9, -0.3]}, 0.09),
@@ -127,7 +127,7 @@ def test_a_gentle_gait_counts_less_early_in_training_and_before_a_kerb(at_rest):
         ([0.5, 0, 0], 0.5),
     ]  # beside it, and towards it
     factors = [gentleness(changed(at_rest, {"command": way, "annealing": share})) for way, share in cases]
-    assert torch.cat(factors).tolist() == pytest.approx([1, 0.1, 0.2, 0.2 * 0.55])
+    assert torch.cat(factors).tolist() == pytest.approx([1, 0.1, 0.1, 0.1 * 0.55])
 
 
 def test_every_term_has_a_case():
