@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from watchstep import config, registry
 from watchstep.errors import InputError, unknown
@@ -34,7 +33,6 @@ TYPES: dict[str, Any] = {
     **{"huber_delta": config.Rate, "by_episode": bool, "settings": dict, "weights": tuple[config.Weight, ...]},
 }
 """Of the notebooks' parameters. One that a user adds may have any type."""
-_locks: dict[Path, FileLock] = {}  # held for as long as the kernel lives
 
 
 class Stopped(Exception):
@@ -103,15 +101,15 @@ class NotebookRun:
         return source
 
     def output(self, is_anothers: Callable[[Path], bool] = lambda path: False) -> Path:
-        """The parameter `out`, or else the usual place. A batch leaves that to whoever has it, and takes its own."""
-        path, lock = Path(self.parameters["out"] or SAVED[self.number]), OUTPUTS / f".{self.number}.lock"
+        """The parameter `out`, or else the usual place. In a batch, only the first parameters get that."""
+        path, owner = Path(self.parameters["out"] or SAVED[self.number]), OUTPUTS / f".{self.number}.owner"
         if self.batch and not self.parameters["out"]:
-            own = path.with_stem(f"{path.stem}_{_checksum(self.parameters | {'steps': 0})}")  # so more steps resume
-            try:
-                _locks.setdefault(lock.resolve(), FileLock(lock)).acquire(blocking=False)
-                path = own if own.exists() or is_anothers(path) else path
-            except Timeout:
-                path = own
+            mine = _checksum(self.parameters | {"steps": 0})  # so that more steps resume
+            OUTPUTS.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError), owner.open("x", encoding="ascii") as file:
+                file.write(mine)
+            if owner.read_text(encoding="ascii") != mine or is_anothers(path):
+                path = path.with_stem(f"{path.stem}_{mine}")
         self.notes["out"] = str(path)
         return path
 
