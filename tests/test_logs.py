@@ -42,8 +42,9 @@ def test_a_log_gives_the_feet_the_velocity_and_the_steps(tmp_path, table, episod
     foot = posed.body("right_ankle_roll_link")
     np.testing.assert_allclose(data.feet_pos[333, 0, 1], foot.xpos + foot.xmat.reshape(3, 3) @ G1.soles[0], atol=1e-4)
     assert abs(data.inputs[:, 0, [0, 1, 5]].numpy() * [1, 1, 5] - episode.velocity).mean() < 0.04
-    landed = data.touchdowns()[:, 0]
-    assert 17 <= landed.sum() <= 20 and data.feet_pos[:, 0, :, 2][landed].abs().max() < 0.015
+    landed, height = data.touchdowns()[:, 0], data.feet_pos[:, 0, :, 2]
+    swings = ((height[:-1] > 0.03) & (height[1:] <= 0.03)).sum()  # the policy sets its own pace
+    assert swings >= 17 and swings - 1 <= landed.sum() <= swings and height[landed].abs().max() < 0.015
     assert data.tile(0) is None and len(data.samples().split()[1].inputs) > 50
 
 
